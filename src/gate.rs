@@ -36,7 +36,7 @@ impl Shared {
         Ok(Self {
             clock,
             charter: Charter::new(Terms::first(policy, words)?),
-            ledger: Ledger::new(accounts),
+            ledger: Ledger::new(words, accounts),
             holds: Holds::new(words),
             desk: Desk::new(),
             // Spread out, so that it does not cancel against a weak hash of a key.
@@ -55,7 +55,7 @@ impl Shared {
         words: impl Iterator<Item = (usize, &'a Word)> + Clone,
     ) -> Result<(), Error> {
         self.charter.amend(policy, words, &self.clock, |sweep| {
-            self.ledger.void(None, sweep)
+            self.ledger.void_all(sweep)
         })?;
         self.desk.wake(None);
         Ok(())
@@ -96,6 +96,10 @@ impl<'a> Gate<'a> {
             Tenancy::Slot(key) => key.load(Acquire) == self.key,
             _ => true,
         }
+    }
+
+    pub fn is_overflow(self) -> bool {
+        matches!(self.tenancy, Tenancy::Overflow)
     }
 
     /// One try at the usual decision, in straight code for the caller to inline. Anything else
@@ -176,6 +180,13 @@ impl<'a> Gate<'a> {
                 None => Step::Again,
             }
         })
+    }
+
+    /// As [`Self::update`], after which no earlier grant of the word gets anything back.
+    pub fn void(self, step: impl FnMut(View<'_>) -> Step<()>) -> Option<()> {
+        self.shared
+            .ledger
+            .void_word(self.key, self.index, || self.update(step))
     }
 
     #[inline(always)]

@@ -1,68 +1,82 @@
-//! What has happened since a grant, as far as its refund must know.
-//!
-//! Each account has two running sums: what has been begun, and what has been finished. A grant
-//! notes the second and its refund reads the first, so the difference covers all that could
-//! have come in between, however the threads ran.
+//! What has happened since a grant, as far as its refund must know: other refunds, and voids,
+//! which are the resets, lowerings and changes of policy after which it gets nothing back.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
-use crate::sync::{AtomicU64, Latch, thread};
+use crate::sync::{AtomicU64, Latch, PerWord, thread};
 
-/// An entry so large that no earlier grant gets anything back.
-const VOID: u64 = 1 << 40;
+/// A refund counts as at most this, so that the sums seldom wrap. So much stands for any amount.
+const MOST: u64 = 1 << 40;
 
+/// How far the ledger had got when a grant was made.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Stamp(u64);
+pub(crate) struct Stamp {
+    refunded: u64,
+    voids: u64,
+}
 
+/// Running sums of refunds. A grant notes the second and its refund reads the first, so the
+/// difference covers all that could have come in between, however the threads ran.
 #[derive(Default)]
-pub(crate) struct Account {
+struct Account {
     begun: AtomicU64,
     finished: AtomicU64,
 }
 
 impl Account {
-    /// Runs `work` as a refund of so many permits, telling it the sum of the entries before.
-    pub fn enter<T>(&self, permits: u64, work: impl FnOnce(u64) -> T) -> T {
-        let outcome = work(self.begun.fetch_add(permits.min(VOID), AcqRel));
-        self.finished.fetch_add(permits.min(VOID), AcqRel);
-        outcome
-    }
-
-    /// Voids every grant that is made before the matching [`Self::end_void`].
-    fn begin_void(&self) {
-        self.begun.fetch_add(VOID, AcqRel);
-        // A refund that is under way has judged its grant good. Were the word now to come back
-        // to the value that it saw, its swap would give back another call's permits.
-        let unfinished = |finished| self.begun.load(Acquire).wrapping_sub(finished);
-        while !unfinished(self.finished.load(Acquire)).is_multiple_of(VOID) {
+    /// A refund that is under way has judged its grant good. Were the word now to come back to
+    /// the value that it saw, its swap would give back another call's permits.
+    fn wait_for_refunds(&self) {
+        // A write, so that a refund which this does not see is sure to see the mark.
+        while self.finished.load(Acquire) != self.begun.fetch_add(0, AcqRel) {
             thread::yield_now();
         }
     }
+}
 
-    fn end_void(&self) {
-        self.finished.fetch_add(VOID, AcqRel);
+/// The number of the last void, and above that how many are under way.
+#[derive(Default)]
+struct Mark(AtomicU64);
+
+impl Mark {
+    const UNDER_WAY: u64 = 1 << 48;
+
+    fn begin(&self) {
+        self.0.fetch_add(Self::UNDER_WAY, AcqRel);
     }
 
-    /// The permits that `sum` has gained since `stamp`, unless the grant has become void.
-    pub fn since(&self, stamp: Stamp, sum: u64) -> Option<u64> {
-        let latest = self.begun.load(Acquire).wrapping_sub(stamp.0);
-        (latest < VOID).then_some(sum.wrapping_sub(stamp.0))
+    fn end(&self, number: u64) {
+        let end = |mark: u64| {
+            let last = mark % Self::UNDER_WAY;
+            Some(mark - Self::UNDER_WAY - last + last.max(number))
+        };
+        _ = self.0.fetch_update(AcqRel, Acquire, end);
+    }
+
+    fn voids(&self, stamp: Stamp) -> bool {
+        self.0.load(Acquire) > stamp.voids
     }
 }
 
-/// Keys share accounts, which can only make a refund smaller.
 pub(crate) struct Ledger {
+    /// Keys share these, which can only make a late refund to a bucket smaller.
     accounts: Box<[Account]>,
-    /// Until this is set, decisions need not fetch an account.
+    voids: AtomicU64,
+    of_all: Mark,
+    of_each: PerWord<Mark>,
+    /// Set before the first refund or void. Until then, decisions need not fetch an account.
     opened: Latch,
     /// Set before the first booking that starts later than its call.
     reserved: Latch,
 }
 
 impl Ledger {
-    pub fn new(accounts: usize) -> Self {
+    pub fn new(words: usize, accounts: usize) -> Self {
         Self {
             accounts: (0..accounts).map(|_| Account::default()).collect(),
+            voids: AtomicU64::new(0),
+            of_all: Mark::default(),
+            of_each: PerWord::new(words),
             opened: Latch::default(),
             reserved: Latch::default(),
         }
@@ -73,13 +87,21 @@ impl Ledger {
     pub fn stamp(&self, key: u64) -> Stamp {
         #[cold]
         fn fetch(ledger: &Ledger, key: u64) -> Stamp {
-            Stamp(ledger.accounts[ledger.stripe(key)].finished.load(Acquire))
+            Stamp {
+                refunded: ledger.account(key).finished.load(Acquire),
+                voids: ledger.voids.load(Acquire),
+            }
         }
-        if self.opened.is_set() {
+        if self.is_open() {
             fetch(self, key)
         } else {
-            Stamp(0)
+            Stamp::default()
         }
+    }
+
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        self.opened.is_set()
     }
 
     /// Which account a key's fingerprint has, and which overflow limiter.
@@ -88,20 +110,52 @@ impl Ledger {
         ((u64::from(key as u32) * self.accounts.len() as u64) >> 32) as usize
     }
 
-    pub fn account(&self, key: u64) -> &Account {
-        self.opened.set();
+    fn account(&self, key: u64) -> &Account {
         &self.accounts[self.stripe(key)]
     }
 
-    /// Runs `work`, and voids the grants made before it ended: a key's, or else all.
-    pub fn void(&self, key: Option<u64>, work: impl FnOnce()) {
+    /// Runs `work` as a refund of `permits` to a word, unless the grant is void. It is told at
+    /// least what other refunds have given back since.
+    #[inline]
+    pub fn refund(
+        &self,
+        key: u64,
+        word: usize,
+        stamp: Stamp,
+        permits: u64,
+        work: impl FnOnce(u64),
+    ) {
         self.opened.set();
-        let accounts = key.map_or(&*self.accounts, |key| {
-            std::slice::from_ref(self.account(key))
-        });
-        accounts.iter().for_each(Account::begin_void);
-        work();
-        accounts.iter().for_each(Account::end_void);
+        let (account, permits) = (self.account(key), permits.min(MOST));
+        let others = account
+            .begun
+            .fetch_add(permits, AcqRel)
+            .wrapping_sub(stamp.refunded);
+        let own = self.of_each.get(word);
+        if !self.of_all.voids(stamp) && !own.is_some_and(|mark| mark.voids(stamp)) {
+            work(if others < MOST { others } else { u64::MAX });
+        }
+        account.finished.fetch_add(permits, AcqRel);
+    }
+
+    /// Runs `work`, and voids every grant made before it ended.
+    pub fn void_all(&self, work: impl FnOnce()) {
+        self.void(&self.of_all, &self.accounts, work);
+    }
+
+    /// The same, for the grants of one key's word.
+    pub fn void_word<T>(&self, key: u64, word: usize, work: impl FnOnce() -> T) -> T {
+        let account = std::slice::from_ref(self.account(key));
+        self.void(self.of_each.get_or_allocate(word), account, work)
+    }
+
+    fn void<T>(&self, mark: &Mark, accounts: &[Account], work: impl FnOnce() -> T) -> T {
+        self.opened.set();
+        mark.begin();
+        accounts.iter().for_each(Account::wait_for_refunds);
+        let outcome = work();
+        mark.end(self.voids.fetch_add(1, AcqRel) + 1);
+        outcome
     }
 
     /// The swap that books the reservation publishes this.

@@ -34,14 +34,19 @@ impl<'a> Limit<'a> {
         }
     }
 
-    /// Runs `step` on the limit's word. A key that has no slot gets one if the intent is to take.
-    pub fn update<T>(self, intent: Intent, mut step: impl FnMut(View<'_>) -> Step<T>) -> T {
+    /// Runs `operation` on the limit's word. A key that has no slot gets one if the intent is to take.
+    #[inline]
+    fn with_gate<T>(self, intent: Intent, mut operation: impl FnMut(Gate<'_>) -> Option<T>) -> T {
         match self {
-            Self::Whole(shared, word) => whole(shared, word)
-                .update(step)
-                .expect("only a key can lose its word"),
-            Self::Key(table, key) => table.with_gate(key, intent, |gate| gate.update(&mut step)),
+            Self::Whole(shared, word) => {
+                operation(whole(shared, word)).expect("only a key can lose its word")
+            }
+            Self::Key(table, key) => table.with_gate(key, intent, operation),
         }
+    }
+
+    pub fn update<T>(self, intent: Intent, mut step: impl FnMut(View<'_>) -> Step<T>) -> T {
+        self.with_gate(intent, |gate| gate.update(&mut step))
     }
 
     #[inline(always)]
@@ -124,47 +129,40 @@ impl<'a> Limit<'a> {
     }
 
     pub fn take_up_to(self, most: u64) -> Decision {
-        self.update(Intent::Take, |view| match view.standing() {
-            Some(standing) => view.decide(
-                Request::now(most.min(standing.remaining().max(1))),
-                Intent::Take,
-            ),
-            None => Step::Again,
-        })
+        let mut cost = most;
+        loop {
+            match self.reserve(Request::now(cost)) {
+                Err(denied) if cost > denied.remaining().max(1) => cost = denied.remaining().max(1),
+                decision => return decision,
+            }
+        }
     }
 
     pub fn lower_to(self, remaining: u64) {
-        self.voiding_grants(|| {
-            self.update(Intent::Take, |view| view.metered().lower_to(remaining))
+        self.with_gate(Intent::Take, |gate| {
+            gate.void(|view| view.metered().lower_to(remaining))
         });
     }
 
     pub fn reset(self) {
         // An overflow limiter is other keys' too.
-        let is_own = |view: View<'_>| !matches!(view.gate.tenancy, Tenancy::Overflow);
-        self.voiding_grants(|| {
-            self.update(Intent::Take, |view| {
-                if is_own(view) {
-                    view.reset()
-                } else {
-                    Step::Leave(())
-                }
-            })
+        self.with_gate(Intent::Take, |gate| {
+            if gate.is_overflow() {
+                Some(())
+            } else {
+                gate.void(|view| view.reset())
+            }
         });
         self.change_hold(
             &lock(&self.shared().desk.queues),
             Intent::Peek,
             |view, hold| {
-                if is_own(view) {
+                if !view.gate.is_overflow() {
                     hold.paused_until = Nanos::ZERO;
                 }
             },
         );
         self.shared().desk.wake(Some(self.key()));
-    }
-
-    fn voiding_grants(self, work: impl FnOnce()) {
-        self.shared().ledger.void(Some(self.key()), work);
     }
 
     pub fn pause_for(self, time: Nanos) {
@@ -201,21 +199,27 @@ impl<'a> Limit<'a> {
     }
 
     fn give_back(self, grant: &Grant, amount: u64) {
-        let (ledger, receipt) = (&self.shared().ledger, grant.receipt);
-        let account = ledger.account(self.key());
-        account.enter(amount, |sum| {
-            self.update(Intent::Peek, |view| {
-                match account.since(receipt.stamp, sum) {
-                    Some(others) if receipt.word == view.gate.number() => view.refund(Refund {
+        let (ledger, receipt) = (&self.shared().ledger, &grant.receipt);
+        let Some(word) = receipt.word else { return };
+        ledger.refund(
+            self.key(),
+            word.get() - 1,
+            receipt.stamp,
+            amount,
+            |others| {
+                self.update(Intent::Peek, |view| {
+                    if view.gate.number() != receipt.word {
+                        return Step::Leave(());
+                    }
+                    view.refund(Refund {
                         amount,
                         booking: receipt.booking,
                         others,
                         reservations: ledger.has_reservations(),
-                    }),
-                    _ => Step::Leave(()),
-                }
-            });
-        });
+                    })
+                });
+            },
+        );
     }
 
     /// Books `excess` as if it were used as fast as the policy allows: what is there now, then

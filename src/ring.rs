@@ -69,26 +69,31 @@ impl<'a> Ring<'a> {
         // Only a guess, which readers check.
         self.cursor.store(handover.cursor, Relaxed);
     }
-    /// Goes from newer to older, so that the totals stay in order for a reader. Stopping halfway
-    /// only gives the permits back later.
-    pub fn release(&self, release: Release) {
-        let mut ceiling = release.entry.total;
-        for age in 1..=release.older {
-            let [expiry, total] = self.slot(release.place.wrapping_sub(age));
-            let raise =
-                |from: u64| from.wrapping_add(release.amount.min(ceiling.wrapping_sub(from)));
-            // A place that was used again has a later expiry, written before its total.
-            let is_older = |from| {
-                expiry.load(Acquire) < release.entry.expiry
-                    && ceiling.wrapping_sub(from).cast_signed() >= 0
+
+    /// From newer to older, so that the totals stay in order for a reader. Stopping halfway only
+    /// gives the permits back later.
+    fn before(&self, release: Release) -> impl Iterator<Item = &Pair> {
+        (1..=release.older).map(move |age| self.slot(release.place.wrapping_sub(age)))
+    }
+
+    /// Takes `permits` that the entry holds out of it. These are plain sums, so refunds that
+    /// race all count.
+    pub fn release(&self, release: Release, permits: u64) {
+        _ = self.before(release).try_for_each(|[expiry, total]| {
+            // A place that is used again gets its expiry before its total.
+            let raise = |from: u64| {
+                (expiry.load(Acquire) <= release.latest).then_some(from.wrapping_add(permits))
             };
-            match total.fetch_update(Ordering::Release, Acquire, |from| {
-                is_older(from).then(|| raise(from))
-            }) {
-                Ok(from) => ceiling = raise(from),
-                Err(_) => return,
-            }
-        }
+            total
+                .fetch_update(Ordering::Release, Acquire, raise)
+                .map(drop)
+        });
+    }
+
+    /// Empties the entry and all before it.
+    pub fn release_all(&self, release: Release) {
+        self.before(release)
+            .for_each(|[_, total]| advance(total, release.total));
     }
 
     /// Adds counts and expiries from another log, for a state that no other thread can swap.

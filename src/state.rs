@@ -88,6 +88,8 @@ pub(crate) enum Step<T> {
     Swap(Packed, T),
     /// Look at the word and the clock again.
     Again,
+    /// The step made its own swap, and lost.
+    Lost,
 }
 
 impl<T> Step<T> {
@@ -97,6 +99,7 @@ impl<T> Step<T> {
             Self::Leave(outcome) => Step::Leave(change(outcome)),
             Self::Swap(next, outcome) => Step::Swap(next, change(outcome)),
             Self::Again => Step::Again,
+            Self::Lost => Step::Lost,
         }
     }
 
@@ -104,7 +107,7 @@ impl<T> Step<T> {
     pub fn outcome(self) -> Option<T> {
         match self {
             Self::Leave(outcome) | Self::Swap(_, outcome) => Some(outcome),
-            Self::Again => None,
+            Self::Again | Self::Lost => None,
         }
     }
 }
@@ -161,7 +164,7 @@ impl Word {
         match step(seen, now) {
             Step::Leave(outcome) => Ok(outcome),
             Step::Swap(next, outcome) if self.swap(seen, next) => Ok(outcome),
-            Step::Swap(..) => Err(Miss::LostAt(now)),
+            Step::Swap(..) | Step::Lost => Err(Miss::LostAt(now)),
             Step::Again => Err(Miss::Again),
         }
     }

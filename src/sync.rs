@@ -53,3 +53,34 @@ impl Latch {
         }
     }
 }
+
+/// An item for each of a limiter's words, allocated when the first is needed.
+pub(crate) struct PerWord<T> {
+    words: usize,
+    items: std::sync::OnceLock<Box<[T]>>,
+}
+
+impl<T: Default> PerWord<T> {
+    pub fn new(words: usize) -> Self {
+        let this = Self {
+            words,
+            items: std::sync::OnceLock::new(),
+        };
+        // loom cannot see that a `OnceLock` orders its value's making before its use.
+        if cfg!(tickgate_loom) {
+            this.get_or_allocate(0);
+        }
+        this
+    }
+
+    #[inline]
+    pub fn get(&self, index: usize) -> Option<&T> {
+        self.items.get().map(|items| &items[index])
+    }
+
+    pub fn get_or_allocate(&self, index: usize) -> &T {
+        &self
+            .items
+            .get_or_init(|| (0..self.words).map(|_| T::default()).collect())[index]
+    }
+}

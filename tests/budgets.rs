@@ -211,6 +211,47 @@ fn a_grant_from_before_a_reset_or_a_lowering_or_a_change_gains_nothing() {
 }
 
 #[test]
+fn resetting_or_lowering_one_key_spares_the_refunds_of_the_others() {
+    for text in every_algorithm("10/s") {
+        let keyed =
+            KeyedLimiter::<u64>::with_clock(policy(&text), 10, ManualClock::new().clock()).unwrap();
+        let grants = [0, 1, 2].map(|key| (key, keyed.try_acquire(&key, 4).unwrap()));
+        keyed.reset(&0);
+        keyed.try_acquire(&0, 10).unwrap();
+        keyed.lower_to(&1, 0);
+        grants
+            .into_iter()
+            .for_each(|(key, grant)| keyed.refund(&key, grant));
+        assert_eq!(
+            [0, 1, 2].map(|key| keyed.available(&key)),
+            [0, 0, 10],
+            "{text}"
+        );
+        keyed.reset(&0);
+        keyed.refund(&0, keyed.try_acquire(&0, 10).unwrap());
+        assert_eq!(keyed.available(&0), 10, "{text}");
+    }
+}
+
+#[test]
+fn a_log_does_not_hold_later_permits_for_a_cancelled_reservation() {
+    for (text, held_for) in [("sliding_log 2/s", 1000), ("sliced_window 2/s", 1100)] {
+        let (limiter, time) = limiter(text);
+        limiter.pause_for(SECOND * 3600);
+        let ahead = limiter.reserve(2, DAY).unwrap();
+        limiter.refund(ahead);
+        limiter.reset();
+        assert_eq!(
+            limiter.try_acquire(2).unwrap().reset_after(),
+            MS * held_for,
+            "{text}"
+        );
+        time.advance(MS * held_for);
+        assert_eq!(limiter.available(), 2, "{text}");
+    }
+}
+
+#[test]
 fn threads_that_take_and_refund_leave_exactly_what_was_kept() {
     for text in every_algorithm("1000/s")
         .iter()

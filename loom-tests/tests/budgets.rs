@@ -128,3 +128,66 @@ fn the_loser_of_several_limits_is_charged_on_none() {
         );
     }
 }
+
+fn on_a_ring(amount: u64) -> impl Iterator<Item = Policy> {
+    counting(amount).filter(|policy| {
+        policy.to_string().starts_with("slic") || policy.to_string().contains("log")
+    })
+}
+
+#[test]
+fn a_refund_comes_back_whole_while_a_later_call_is_made_and_refunded() {
+    for policy in counting(4) {
+        let seen = explore(2, Some(2), move |spawner| {
+            let (limiter, _time) = limiter(policy);
+            let (grant, racer) = (Cell::new(limiter.try_acquire(1).ok()), limiter.clone());
+            spawner.run(move |index| {
+                let grant = if index == 0 {
+                    grant.take()
+                } else {
+                    racer.try_acquire(2).ok()
+                };
+                racer.refund(grant.unwrap());
+            });
+            limiter.available()
+        });
+        assert_eq!(seen, BTreeSet::from([4]), "{policy}");
+    }
+}
+
+#[test]
+fn a_stalled_call_gains_nothing_when_refunds_bring_a_logs_word_round() {
+    // The word has three bits of the total, so one of these runs ends on the value that it had.
+    for (policy, refunded) in
+        on_a_ring(2).flat_map(|policy| (0..8).map(move |refunded| (policy, refunded)))
+    {
+        let seen = explore(2, Some(1), move |spawner| {
+            let (limiter, _time) = limiter(policy);
+            limiter.refund(limiter.try_acquire(1).unwrap());
+            let passed = spawner.run(move |index| {
+                for _ in 0..refunded * index {
+                    _ = limiter.try_acquire(1).map(|grant| limiter.refund(grant));
+                }
+                limiter.try_acquire(2).is_ok()
+            });
+            passed.into_iter().filter(|&passed| passed).count()
+        });
+        assert_eq!(seen.last(), Some(&1), "{policy}");
+    }
+}
+
+#[test]
+fn a_call_that_stalls_while_many_are_refunded_is_charged_once() {
+    for policy in on_a_ring(2) {
+        let seen = explore(2, Some(1), move |spawner| {
+            let (limiter, _time) = limiter(policy);
+            let racer = limiter.clone();
+            spawner.run(move |index| match index {
+                0 => drop(racer.try_acquire(1).unwrap()),
+                _ => (0..9).for_each(|_| racer.refund(racer.try_acquire(1).unwrap())),
+            });
+            limiter.available()
+        });
+        assert_eq!(seen, BTreeSet::from([1]), "{policy}");
+    }
+}

@@ -7,7 +7,7 @@
 //! panic or loop on entries that make no sense, and the arithmetic wraps.
 
 use super::word::Field;
-use super::{Algorithm, Refund, Request, Standing, State, end_under};
+use super::{Algorithm, Booking, Request, Standing, State, end_under};
 use crate::policy::Rate;
 use crate::time::{Grid, Moment, Nanos};
 
@@ -67,6 +67,13 @@ pub(crate) struct Held {
     released: u64,
 }
 
+impl Held {
+    #[inline(always)]
+    fn used(&self) -> u64 {
+        self.newest.total.wrapping_sub(self.released)
+    }
+}
+
 impl Log {
     pub fn sliced(rate: Rate, widest: u64, slices: u64) -> Self {
         Self::new(rate, widest, slices, true)
@@ -76,7 +83,11 @@ impl Log {
     /// not come round for 32 periods.
     pub fn exact(rate: Rate, widest: u64) -> Self {
         let period = rate.nanos().0;
-        let most = Field::lowest(widest).then(widest.max(3)).then_rest().max / 32;
+        let most = Field::lowest(2 * widest)
+            .then(widest.max(3))
+            .then_rest()
+            .max
+            / 32;
         let length = (3..18)
             .map(|power| 10_u64.pow(power))
             .find(|tick| period / tick <= most)
@@ -86,7 +97,8 @@ impl Log {
     }
 
     fn new(rate: Rate, widest: u64, length: u64, sliced: bool) -> Self {
-        let total = Field::lowest(widest);
+        // With a bit to spare, for `has_come_round`.
+        let total = Field::lowest(2 * widest);
         // A place for each entry that can be live at once, and one for the total before them.
         let place = total.then(widest.min(length + 1).max(3));
         Self {
@@ -122,6 +134,12 @@ impl Log {
         (self.place.unpack(state), self.expiry.unpack(state))
     }
 
+    /// The most that an entry counts. That shuts the log by itself, so more would change nothing.
+    #[inline(always)]
+    fn fullest(&self) -> u64 {
+        self.total.max / 2
+    }
+
     /// A power of two.
     pub fn places(&self) -> usize {
         self.place.max as usize + 1
@@ -134,6 +152,7 @@ impl Log {
 }
 
 /// A log together with its history.
+#[derive(Clone, Copy)]
 pub(crate) struct LogOver<'a, H> {
     log: &'a Log,
     history: H,
@@ -193,8 +212,7 @@ impl<H: History> LogOver<'_, H> {
                 (booked.place, booked.count) = (held.place + 1, 0);
             }
         }
-        // An entry that fills its field shuts the log by itself, so any more would change nothing.
-        let count = count.min(self.log.total.max - booked.count);
+        let count = count.min(self.log.fullest().saturating_sub(booked.count));
         booked.count += count;
         booked.newest.total = held.newest.total.wrapping_add(count);
         booked
@@ -215,7 +233,7 @@ impl<H: History> LogOver<'_, H> {
             let entry = self.entry(&held, age);
             let before = if age == self.log.place.max {
                 // What came before has left the ring, so assume the worst.
-                entry.total.wrapping_sub(self.log.total.max)
+                entry.total.wrapping_sub(self.log.fullest())
             } else {
                 self.entry(&held, age + 1).total
             };
@@ -236,41 +254,51 @@ impl<H: History> LogOver<'_, H> {
         })
     }
 
-    /// Where a refund's permits are, if they are still held.
-    pub fn release(&self, held: Held, refund: Refund) -> Option<Release> {
-        let (log, booking) = (self.log, refund.booking);
+    /// Whether the state's bits of the total may have gone round to those in `held`. Within one
+    /// entry only refunds make room for that, and they raise the total before it this far.
+    #[inline(always)]
+    pub fn has_come_round(&self, held: Held) -> bool {
+        let gained = self.entry(&held, 1).total.wrapping_sub(held.newest.total);
+        gained.cast_signed() > self.log.fullest().cast_signed()
+    }
+
+    /// Whether it is certain that no more than the amount is held.
+    pub fn is_within(&self, held: Held) -> bool {
+        held.live <= self.log.place.max && held.used() <= self.log.amount
+    }
+
+    /// Where a booking's permits are, if they are still held.
+    pub fn release(&self, held: Held, booking: Booking) -> Option<Release> {
+        let log = self.log;
         let age = held.place.wrapping_sub(log.place.unpack(booking.after)) & log.place.max;
         let then = log.grid.locate(booking.time).tick;
         let expiry = then + log.expiry.ahead_of(then, booking.after);
-        let entry = self.entry(&held, age);
         // A period later, the place may be another entry's.
-        let same = (expiry..expiry + log.length).contains(&entry.expiry);
-        (same && expiry > held.now.tick).then(|| self.release_from(held, age, refund.amount))
+        let same = (expiry..expiry + log.length).contains(&self.entry(&held, age).expiry);
+        (same && expiry > held.now.tick).then(|| self.release_from(held, age))
     }
 
-    pub fn release_all(&self, held: Held) -> Release {
-        self.release_from(held, 0, u64::MAX)
-    }
-
-    fn release_from(&self, held: Held, age: u64, amount: u64) -> Release {
+    pub fn release_from(&self, held: Held, age: u64) -> Release {
+        let (entry, before) = (self.entry(&held, age), self.entry(&held, age + 1));
         Release {
             place: held.place.wrapping_sub(age),
-            entry: self.entry(&held, age),
+            total: entry.total,
             older: held.live.min(self.log.place.max).saturating_sub(age),
-            amount,
+            latest: before.expiry.min(entry.expiry.saturating_sub(1)),
         }
     }
 }
 
-/// Permits leave an entry when the totals of the entries before it rise, so no number ever goes
-/// back, and the state need not change.
+/// An entry that permits are to leave. They do when the totals of the entries before it rise, so
+/// no number ever goes back, and the state need not change.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Release {
     pub place: u64,
-    pub entry: Entry,
+    pub total: u64,
     /// How many entries before it count.
     pub older: u64,
-    pub amount: u64,
+    /// None of those expires after this, and every entry that takes over one's place does.
+    pub latest: u64,
 }
 
 impl<H: History> Algorithm for LogOver<'_, H> {
@@ -280,17 +308,24 @@ impl<H: History> Algorithm for LogOver<'_, H> {
     fn unpack(&self, state: State, now: Nanos) -> Held {
         let log = self.log;
         let place = log.place.unpack(state);
-        let before = self.history.entry(place.wrapping_sub(1)).total;
-        let count = log.total.ahead_of(before, state);
+        let (before, anchor) = (
+            self.history.entry(place.wrapping_sub(1)),
+            self.history.anchor(place),
+        );
+        let count = log.total.ahead_of(before.total, state);
         // The expiry is never far past its anchor, but a stalled thread's can be far before it.
-        let earliest = self
-            .history
-            .anchor(place)
-            .wrapping_sub(log.expiry.max / 8 * 7);
-        let newest = Entry {
+        let earliest = anchor.wrapping_sub(log.expiry.max / 8 * 7);
+        let mut newest = Entry {
             expiry: earliest.wrapping_add(log.expiry.ahead_of(earliest, state)),
-            total: before.wrapping_add(count),
+            total: before.total.wrapping_add(count),
         };
+        if count == 0 {
+            // Or the calls that join a cancelled reservation would be held as long as it was.
+            let lowest = anchor
+                .saturating_sub(log.expiry.max / 2)
+                .max(before.expiry.wrapping_add(1));
+            newest.expiry = newest.expiry.min(lowest);
+        }
         let now = log.grid.locate(now);
         let mut held = Held {
             now,
@@ -350,7 +385,7 @@ impl<H: History> Algorithm for LogOver<'_, H> {
 
     #[inline(always)]
     fn standing(&self, held: Held) -> Standing {
-        let used = held.newest.total.wrapping_sub(held.released);
+        let used = held.used();
         // An entry that was booked ahead and emptied still holds whatever joins it before its time.
         let unheld = if used == 0 { self.log.length + 1 } else { 0 };
         let last = self

@@ -12,7 +12,7 @@ pub(crate) use bucket::Bucket;
 pub(crate) use fixed_window::FixedWindow;
 #[cfg(feature = "redis")]
 pub(crate) use log::EXACT_AMOUNT;
-pub(crate) use log::{Entry, Handover, History, Log, Release};
+pub(crate) use log::{Entry, Handover, Held, History, Log, LogOver, Release};
 pub(crate) use sliding_window::SlidingWindow;
 pub(crate) use word::State;
 

@@ -6,7 +6,7 @@ use std::task::Waker;
 
 use crate::algorithm::Rule;
 use crate::decision::Denied;
-use crate::gate::Tenancy;
+
 use crate::limit::Limit;
 use crate::state::Step;
 use crate::sync::{AtomicU64, Mutex, MutexGuard, fence, lock};
@@ -150,7 +150,7 @@ impl Limit<'_> {
             },
             |view, hold| {
                 // An overflow limiter is other keys' too, and this queue must not hold them up.
-                if !matches!(view.gate.tenancy, Tenancy::Overflow) {
+                if !view.gate.is_overflow() {
                     hold.queued = queued;
                 }
             },

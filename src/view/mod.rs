@@ -1,13 +1,12 @@
 //! One look at a limit, and what each operation would make of it.
 
-use crate::algorithm::{
-    Algorithm, Booking, Log, Refund, Release, Request, Rule, Standing, State, Verdict,
-};
+mod held;
+mod log;
+
+use crate::algorithm::{Algorithm, Booking, Refund, Request, Rule, Standing, State, Verdict};
 use crate::decision::{Decision, Denied, Grant, Receipt};
 use crate::gate::Gate;
-use crate::hold::Hold;
 use crate::state::{Packed, Step};
-use crate::sync::MutexGuard;
 use crate::terms::Terms;
 use crate::time::Nanos;
 
@@ -51,34 +50,6 @@ impl View<'_> {
             }
             Rule::Blocked => Step::Leave(Err(Denied::new(0, Nanos::ZERO, None))),
         }
-    }
-
-    #[inline(always)]
-    pub fn apply_on_ring(self, log: &Log, request: Request, intent: Intent) -> Step<Decision> {
-        let ring = self.terms.ring(self.gate.index);
-        let log = log.over(ring);
-        let held = log.unpack(self.seen.state(), self.now);
-        let verdict = log.decide(held, request);
-        let handover = match verdict {
-            Verdict::Book { booked, .. } if intent == Intent::Take => {
-                Some(log.handover(held, booked))
-            }
-            _ => None,
-        };
-        // A booking in the newest entry leaves this check to its swap.
-        if !matches!(handover, Some(None)) && self.is_stale() {
-            return Step::Again;
-        }
-        if let Some(Some(handover)) = handover {
-            ring.record(handover);
-        }
-        self.carry_out(&log, held, verdict, request, intent)
-    }
-
-    /// What was read from a ring is good only if the word has not moved since.
-    #[inline(always)]
-    fn is_stale(self) -> bool {
-        self.gate.word.load() != self.seen
     }
 
     #[inline(always)]
@@ -218,132 +189,13 @@ impl View<'_> {
         is_new && !self.seen.is_held()
     }
 
-    #[inline]
-    pub fn hold(self) -> Hold {
-        if self.seen.is_held() {
-            self.gate.shared.holds.get(self.gate.index)
-        } else {
-            Hold::default()
-        }
-    }
-
-    pub fn change_hold<D>(
-        self,
-        _desk: &MutexGuard<'_, D>,
-        change: impl FnOnce(Self, &mut Hold),
-    ) -> Step<()> {
-        let mut hold = self.hold();
-        change(self, &mut hold);
-        let is_held = !hold.is_over(self.now);
-        if is_held {
-            self.gate.shared.holds.set(self.gate.index, hold);
-        }
-        if is_held == self.seen.is_held() {
-            Step::Leave(())
-        } else {
-            Step::Swap(self.seen.with_held(is_held), ())
-        }
-    }
-
-    /// Clears the flag of a pause that has run out, unless that would mean waiting for the lock.
-    #[inline]
-    pub fn drop_finished_hold(self) -> bool {
-        let is_finished = || self.seen.is_held() && self.hold().is_over(self.now);
-        is_finished()
-            && self.gate.shared.desk.queues.try_lock().is_ok_and(|_desk| {
-                is_finished() && self.gate.word.swap(self.seen, self.seen.with_held(false))
-            })
-    }
-
-    /// The answer for a caller who is not in the queue.
-    #[inline]
-    pub fn decide(self, request: Request, intent: Intent) -> Step<Decision> {
-        if self.seen.is_held() {
-            self.decide_under(self.hold(), request, intent)
-        } else {
-            self.rule_on(request, intent)
-        }
-    }
-
-    pub fn decide_under(self, hold: Hold, request: Request, intent: Intent) -> Step<Decision> {
-        if hold.is_over(self.now) || request.cost > self.terms.policy.max_cost() {
-            return self.rule_on(request, intent);
-        }
-        self.decide_later(hold, request, intent)
-            .unwrap_or(Step::Again)
-    }
-
-    /// Decides as of the end of the pause, and behind the queue.
-    fn decide_later(self, hold: Hold, request: Request, intent: Intent) -> Option<Step<Decision>> {
-        let later = Self {
-            now: hold.paused_until.max(self.now),
-            ..self
-        };
-        let pause = later.now.since(self.now);
-        let until_new = pause + later.standing()?.reset_after();
-        if request.cost == 0 {
-            return Some(Step::Leave(Ok(
-                self.unbooked(Standing::whole(0, until_new), 0)
-            )));
-        }
-        let refuse = |wait| Some(Step::Leave(Err(Denied::new(0, until_new, Some(wait)))));
-        if hold.queued > 0 {
-            return refuse(pause + later.time_behind(hold.queued, request.cost)?);
-        }
-        let max_wait = request.max_wait.min(self.rule.horizon());
-        let start = pause + wait_of(later.peek_at(later.now, request.cost, Nanos::ZERO)?);
-        let wait = match wait_of(later.peek_at(later.now, request.cost, Nanos::MAX)?) {
-            Nanos::ZERO => start.since(max_wait),
-            overflow => start.since(max_wait).max(pause + overflow),
-        };
-        if wait > Nanos::ZERO {
-            return refuse(wait);
-        }
-        self.gate.shared.ledger.note_reservation();
-        let step = later.rule_on(
-            Request {
-                max_wait,
-                ..request
-            },
-            intent,
-        );
-        Some(step.map(|decision| {
-            decision.map(|grant| Grant {
-                standing: Standing::whole(0, pause + grant.standing.reset_after()),
-                delay: start.0,
-                ..grant
-            })
-        }))
-    }
-
-    /// The least time until `cost` passes, if `queued` permits go first in calls of unknown size.
-    /// It is exact for a bucket.
-    pub fn time_behind(self, queued: u64, cost: u64) -> Option<Nanos> {
-        let wait_for = |cost| Some(wait_of(self.peek_at(self.now, cost, Nanos::ZERO)?));
-        let Some(rate) = self.terms.policy.rate() else {
-            return Some(Nanos::ZERO);
-        };
-        let total = queued.saturating_add(cost);
-        Some(match self.rule {
-            Rule::Bucket(bucket) => bucket.time_behind(self.seen.state(), self.now, queued, cost),
-            _ => {
-                let periods =
-                    total.saturating_sub(self.standing()?.remaining() + 1) / rate.amount();
-                wait_for(cost)?.max(wait_for(1)? + rate.nanos().times(periods))
-            }
-        })
-    }
-
     pub fn refund(self, refund: Refund) -> Step<()> {
         let (state, now) = (self.seen.state(), self.now);
         let next = match self.rule {
             Rule::Bucket(bucket) => bucket.refund(state, now, refund),
             Rule::FixedWindow(window) => window.refund(state, now, refund),
             Rule::SlidingWindow(window) => window.refund(state, now, refund),
-            Rule::Log(log) => {
-                let log = log.over(self.terms.ring(self.gate.index));
-                return self.release(log.release(log.unpack(state, now), refund));
-            }
+            Rule::Log(log) => return self.refund_on_ring(log, refund),
             Rule::Unlimited | Rule::Blocked => state,
         };
         if next == state {
@@ -363,24 +215,9 @@ impl View<'_> {
 
     pub fn reset(self) -> Step<()> {
         match &self.terms.metered.1 {
-            Rule::Log(log) => {
-                let log = log.over(self.terms.ring(self.gate.index));
-                self.release(Some(
-                    log.release_all(log.unpack(self.seen.state(), self.now)),
-                ))
-            }
+            Rule::Log(log) => self.reset_on_ring(log),
             _ => Step::Swap(self.seen.with_state(State::FRESH), ()),
         }
-    }
-
-    fn release(self, release: Option<Release>) -> Step<()> {
-        if self.is_stale() {
-            return Step::Again;
-        }
-        if let Some(release) = release {
-            self.terms.ring(self.gate.index).release(release);
-        }
-        Step::Leave(())
     }
 }
 
