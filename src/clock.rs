@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant, SystemTime};
 
-use crate::time::Nanos;
+use crate::time::{Nanos, Pace};
 
 /// A source of time for a limiter. Readings stop at 292 years after the clock's zero.
 ///
@@ -96,7 +96,7 @@ impl Clock {
         Coarse::new().filter(|_| self.is_real)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn read(&self) -> Nanos {
         match &self.source {
             Source::Counter(counter) => counter.read(),
@@ -115,9 +115,8 @@ impl fmt::Debug for Clock {
 struct Counter {
     clock: quanta::Clock,
     zero: u64,
-    /// quanta's calibration with 32 binary places, kept here because its own conversion is a
-    /// call that cannot be inlined.
-    nanos_per_count: u64,
+    /// quanta's calibration, kept here because its own conversion is a call that cannot be inlined.
+    nanos_per_count: Pace,
 }
 
 impl Counter {
@@ -130,18 +129,19 @@ impl Counter {
     }
 
     fn calibrate() -> Self {
+        const COUNTS: u64 = 1 << 32;
         let clock = quanta::Clock::new();
         Self {
             zero: clock.raw(),
-            nanos_per_count: clock.delta_as_nanos(0, 1 << 32),
+            nanos_per_count: Pace::new(clock.delta_as_nanos(0, COUNTS), Nanos(COUNTS)),
             clock,
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(&self) -> Nanos {
         let counts = self.clock.raw().saturating_sub(self.zero);
-        Nanos(((u128::from(counts) * u128::from(self.nanos_per_count)) >> 32) as u64)
+        Nanos(self.nanos_per_count.units_in(Nanos(counts)))
     }
 }
 

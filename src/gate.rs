@@ -67,8 +67,8 @@ impl Shared {
 pub(crate) enum Tenancy<'a> {
     /// The caller's alone, for good.
     Sole,
-    /// A keyed slot's, and so the caller's while this holds its key.
-    Slot(&'a AtomicU64),
+    /// A keyed slot's, and so the caller's while the slot's key has this value.
+    Slot(&'a AtomicU64, u64),
     /// Shared by keys that found no slot.
     Overflow,
 }
@@ -93,7 +93,7 @@ impl<'a> Gate<'a> {
     #[inline(always)]
     pub fn is_tenant(self) -> bool {
         match self.tenancy {
-            Tenancy::Slot(key) => key.load(Acquire) == self.key,
+            Tenancy::Slot(key, tenant) => key.load(Acquire) == tenant,
             _ => true,
         }
     }
@@ -109,6 +109,7 @@ impl<'a> Gate<'a> {
         self,
         (terms, generation): Under<'_>,
         request: Request,
+        intent: Intent,
     ) -> Result<Decision, Miss> {
         let seen = self.word.load();
         if !seen.is_plain(generation) || !self.is_tenant() {
@@ -125,25 +126,25 @@ impl<'a> Gate<'a> {
                 terms,
                 seen,
                 #[inline(always)]
-                |view| view.apply_on_word(rule, request, Intent::Take),
+                |view| view.apply_on_word(rule, request, intent),
             ),
             Rule::FixedWindow(rule) => self.attempt_by(
                 terms,
                 seen,
                 #[inline(always)]
-                |view| view.apply_on_word(rule, request, Intent::Take),
+                |view| view.apply_on_word(rule, request, intent),
             ),
             Rule::SlidingWindow(rule) => self.attempt_by(
                 terms,
                 seen,
                 #[inline(always)]
-                |view| view.apply_on_word(rule, request, Intent::Take),
+                |view| view.apply_on_word(rule, request, intent),
             ),
             Rule::Log(rule) => self.attempt_by(
                 terms,
                 seen,
                 #[inline(always)]
-                |view| view.apply_on_ring(rule, request, Intent::Take),
+                |view| view.apply_on_ring(rule, request, intent),
             ),
             Rule::Unlimited | Rule::Blocked => Err(Miss::Unusual),
         }

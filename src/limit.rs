@@ -1,11 +1,12 @@
 //! Every operation on one limit, whether that is a whole limiter or a key's.
 
+use std::hint::black_box;
+
 use crate::algorithm::{Refund, Request};
 use crate::decision::{Decision, Grant};
 use crate::gate::{Gate, Shared, Tenancy};
 use crate::hold::Hold;
 use crate::keyed::Table;
-
 use crate::state::{Backoff, Miss, Step, Word};
 use crate::sync::{MutexGuard, lock};
 use crate::terms::Under;
@@ -27,6 +28,16 @@ impl<'a> Limit<'a> {
         }
     }
 
+    /// For a slow path. Were that given `self`, the fast path would store it in memory too.
+    #[inline(always)]
+    fn copied(self) -> Self {
+        match self {
+            Self::Whole(shared, word) => Self::Whole(black_box(shared), word),
+            Self::Key(table, key) => Self::Key(black_box(table), key),
+        }
+    }
+
+    #[inline(always)]
     pub fn key(self) -> u64 {
         match self {
             Self::Whole(..) => 0,
@@ -51,11 +62,26 @@ impl<'a> Limit<'a> {
 
     #[inline(always)]
     pub fn reserve(self, request: Request) -> Decision {
-        match self.attempt(self.shared().charter.first(), request) {
+        self.decide(request, Intent::Take)
+    }
+
+    #[inline(always)]
+    pub fn peek(self, cost: u64) -> Decision {
+        self.decide(Request::now(cost), Intent::Peek)
+    }
+
+    #[inline(always)]
+    pub fn available(self) -> u64 {
+        self.peek(0).map_or(0, |grant| grant.remaining())
+    }
+
+    #[inline(always)]
+    fn decide(self, request: Request, intent: Intent) -> Decision {
+        match self.attempt(self.shared().charter.first(), request, intent) {
             Ok(decision) => decision,
             // Hidden, or the call writes straight into the answer, which then has to be built
             // in memory on the fast path too.
-            Err(miss) => std::hint::black_box(self.retry(request, miss)),
+            Err(miss) => black_box(self.copied().retry(request, intent, miss)),
         }
     }
 
@@ -63,71 +89,69 @@ impl<'a> Limit<'a> {
     #[cfg(feature = "tokio")]
     #[inline(always)]
     pub fn attempt_first(self, cost: u64) -> Option<Grant> {
-        self.attempt(self.shared().charter.first(), Request::now(cost))
-            .ok()?
-            .ok()
+        self.attempt(
+            self.shared().charter.first(),
+            Request::now(cost),
+            Intent::Take,
+        )
+        .ok()?
+        .ok()
     }
 
     #[inline(always)]
-    fn attempt(self, terms: Under<'_>, request: Request) -> Result<Decision, Miss> {
+    fn attempt(self, terms: Under<'_>, request: Request, intent: Intent) -> Result<Decision, Miss> {
         match self {
-            Self::Whole(shared, word) => whole(shared, word).attempt(terms, request),
-            Self::Key(table, key) => table.attempt(key, terms, request),
+            Self::Whole(shared, word) => whole(shared, word).attempt(terms, request, intent),
+            Self::Key(table, key) => table.attempt(key, terms, request, intent),
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn retry(self, request: Request, miss: Miss) -> Decision {
-        let charter = &self.shared().charter;
+    fn retry(self, request: Request, intent: Intent, miss: Miss) -> Decision {
+        let latest = self.shared().charter.latest();
         if miss != Miss::Changed {
-            return self.retry_under(charter.first(), request, miss);
+            return self.retry_under(latest.terms().under(), request, intent, miss);
         }
-        let latest = charter.latest();
-        match self.attempt(latest.terms().under(), request) {
+        match self.attempt(latest.terms().under(), request, intent) {
             Ok(decision) => decision,
-            Err(miss) => self.retry_under(latest.terms().under(), request, miss),
+            Err(miss) => self.retry_under(latest.terms().under(), request, intent, miss),
         }
     }
 
     /// A loser repeats the short attempt, because a longer one would keep losing to it.
     #[inline(never)]
-    fn retry_under(self, terms: Under<'_>, request: Request, mut miss: Miss) -> Decision {
+    fn retry_under(
+        self,
+        terms: Under<'_>,
+        request: Request,
+        intent: Intent,
+        mut miss: Miss,
+    ) -> Decision {
         let mut backoff = Backoff::default();
         while let Miss::LostAt(now) = miss {
             backoff.after_loss(now);
             // Hidden, or the compiler would first spill every rule's parameters for the loop.
-            match self.attempt(std::hint::black_box(terms), request) {
+            match self.attempt(black_box(terms), request, Intent::Take) {
                 Ok(decision) => return decision,
                 Err(next) => miss = next,
             }
         }
-        let mut step = deciding(request, Intent::Take, miss != Miss::Again);
-        match self {
-            _ if request.cost == 0 => self.update(Intent::Peek, step),
-            // As a rule the key is new, and its first call is a usual one on its new word.
-            Self::Key(table, key) if miss == Miss::Unusual => {
-                table.with_gate(key, Intent::Take, |gate| {
-                    attempt_apart(gate, terms, request)
-                        .ok()
-                        .or_else(|| gate.update(&mut step))
-                })
-            }
-            _ => self.update(Intent::Take, step),
+        let intent = if request.cost == 0 {
+            Intent::Peek
+        } else {
+            intent
+        };
+        if let (Self::Key(table, key), Intent::Take, Miss::NoSlot) = (self, intent, miss)
+            && let Some(decision) =
+                table.without_slot(key, &mut |gate| first_call(gate, terms, request))
+        {
+            return decision;
         }
+        self.update(intent, deciding(request, intent, miss != Miss::Again))
     }
 
-    pub fn peek(self, cost: u64) -> Decision {
-        self.update(
-            Intent::Peek,
-            deciding(Request::now(cost), Intent::Peek, true),
-        )
-    }
-
-    pub fn available(self) -> u64 {
-        self.peek(0).map_or(0, |grant| grant.remaining())
-    }
-
+    #[inline(always)]
     pub fn take_up_to(self, most: u64) -> Decision {
         let mut cost = most;
         loop {
@@ -235,7 +259,7 @@ impl<'a> Limit<'a> {
             None => Step::Again,
         });
         let policy = self.shared().charter.latest().terms().metered.0;
-        let Some(rate) = policy.rate() else {
+        let Some(rate) = policy.rate().filter(|_| taken < excess) else {
             return;
         };
         let (size, left) = (policy.max_cost(), excess - taken);
@@ -273,9 +297,10 @@ fn whole<'a>(shared: &'a Shared, word: &'a Word) -> Gate<'a> {
     }
 }
 
+/// As a rule a key's first call is a usual one on its new word.
 #[inline(never)]
-fn attempt_apart(gate: Gate<'_>, terms: Under<'_>, request: Request) -> Result<Decision, Miss> {
-    gate.attempt(terms, request)
+fn first_call(gate: Gate<'_>, terms: Under<'_>, request: Request) -> Option<Decision> {
+    gate.attempt(terms, request, Intent::Take).ok()
 }
 
 /// The step of any decision. If it `may_doubt`, a very brief refusal gets one more look.

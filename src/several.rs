@@ -22,6 +22,17 @@ impl Charge<'_> {
     pub(crate) fn take(self) -> Decision {
         self.limit.reserve(Request::now(self.cost))
     }
+
+    /// This and the next are out of line, and pass only what is needed of a large answer.
+    #[inline(never)]
+    fn refusal(&self) -> Option<Denied> {
+        self.limit.peek(self.cost).err()
+    }
+
+    #[inline(never)]
+    fn take_into(&self, grant: &mut Option<Grant>) -> Result<(), Denied> {
+        self.take().map(|taken| *grant = Some(taken))
+    }
 }
 
 impl fmt::Debug for Charge<'_> {
@@ -83,28 +94,18 @@ pub(crate) fn try_acquire(
     charges: &[Charge<'_>],
     grants: &mut [Option<Grant>],
 ) -> Result<(), Refused> {
-    let take = |charge: &Charge<'_>| charge.take();
-    take_all(
-        charges,
-        grants,
-        |charge| charge.limit.peek(charge.cost),
-        take,
-    )
+    take_all(charges, grants, Charge::refusal, Charge::take_into)
 }
 
 /// Fills `grants`, one for each charge, or leaves them empty.
 #[inline]
-pub(crate) fn take_all(
-    charges: &[Charge<'_>],
+pub(crate) fn take_all<'a>(
+    charges: &[Charge<'a>],
     grants: &mut [Option<Grant>],
-    peek: impl Fn(&Charge<'_>) -> Decision,
-    take: impl Fn(&Charge<'_>) -> Decision,
+    refusal: impl Fn(&Charge<'a>) -> Option<Denied>,
+    take_into: impl Fn(&Charge<'a>, &mut Option<Grant>) -> Result<(), Denied>,
 ) -> Result<(), Refused> {
-    let refusal = |index: usize| {
-        peek(&charges[index])
-            .err()
-            .map(|denied| Refused { index, denied })
-    };
+    let refusal = |index: usize| refusal(&charges[index]).map(|denied| Refused { index, denied });
     // The first needs no look before it is charged, because its refusal leaves nothing to undo.
     if let Some(refused) = (1..charges.len())
         .filter_map(refusal)
@@ -113,19 +114,20 @@ pub(crate) fn take_all(
         return Err(refusal(0).map_or(refused, |first| first.longer(refused)));
     }
     for (index, charge) in charges.iter().enumerate() {
-        match take(charge) {
-            Ok(grant) => grants[index] = Some(grant),
-            Err(denied) => {
-                for (charge, grant) in charges.iter().zip(grants) {
-                    if let Some(grant) = grant.take() {
-                        charge.limit.settle(grant, 0);
-                    }
-                }
-                return Err(Refused { index, denied });
-            }
+        if let Err(denied) = take_into(charge, &mut grants[index]) {
+            refund_all(charges, grants);
+            return Err(Refused { index, denied });
         }
     }
     Ok(())
+}
+
+pub(crate) fn refund_all(charges: &[Charge<'_>], grants: &mut [Option<Grant>]) {
+    for (charge, grant) in charges.iter().zip(grants) {
+        if let Some(grant) = grant.take() {
+            charge.limit.settle(grant, 0);
+        }
+    }
 }
 
 /// The refusal with the longest wait among several limits.

@@ -119,6 +119,8 @@ pub(crate) enum Miss {
     Again,
     /// The word is under another policy.
     Changed,
+    /// The key has none, and every slot on its way has been used.
+    NoSlot,
     /// There is more to it than a rule and a word.
     Unusual,
 }

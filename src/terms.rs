@@ -8,7 +8,7 @@ use crate::error::{Error, bail};
 use crate::policy::Policy;
 use crate::ring::{Pair, Ring};
 use crate::state::{Generation, Step, Word};
-use crate::sync::{ArcSwapOption, Loaded, Mutex, lock, thread};
+use crate::sync::{ArcSwapOption, Latch, Loaded, Mutex, lock, thread};
 use crate::time::Nanos;
 
 /// The most that a limiter's words, or its rings, may take.
@@ -187,13 +187,16 @@ impl Reader<'_> {
 /// The newest terms, which a word may not have reached yet.
 pub(crate) struct Latest<'a> {
     first: &'a Terms,
-    change: Loaded<Change>,
+    change: Option<Loaded<Change>>,
 }
 
 impl Latest<'_> {
     #[inline]
     pub fn terms(&self) -> &Terms {
-        self.change.as_ref().map_or(self.first, |change| &change.to)
+        self.change
+            .as_ref()
+            .and_then(|change| change.as_ref())
+            .map_or(self.first, |change| &change.to)
     }
 }
 
@@ -201,6 +204,8 @@ impl Latest<'_> {
 pub(crate) struct Charter {
     first: Terms,
     latest: ArcSwapOption<Change>,
+    /// Set before the first change is made known, by the swap of a word or the setter's return.
+    is_changed: Latch,
     /// The change before the latest. Setters queue at this lock.
     retired: Mutex<Option<Arc<Change>>>,
 }
@@ -210,6 +215,7 @@ impl Charter {
         Self {
             first,
             latest: ArcSwapOption::empty(),
+            is_changed: Latch::default(),
             retired: Mutex::new(None),
         }
     }
@@ -233,7 +239,7 @@ impl Charter {
     pub fn latest(&self) -> Latest<'_> {
         Latest {
             first: &self.first,
-            change: self.latest.load(),
+            change: self.is_changed.is_set().then(|| self.latest.load()),
         }
     }
 
@@ -273,6 +279,7 @@ impl Charter {
             thread::yield_now();
         }
         let change = Arc::new(Change { from, to });
+        self.is_changed.set();
         *retired = self.latest.swap(Some(change.clone()));
         around(&|| {
             words

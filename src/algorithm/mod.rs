@@ -185,6 +185,8 @@ pub(crate) struct Standing {
 
 impl Standing {
     pub const EMPTY: Self = Self::whole(0, Nanos::ZERO);
+    pub const ENDLESS: Self = Self::whole(u64::MAX, Nanos::ZERO);
+
     /// For an algorithm that counts whole permits and nanoseconds.
     #[inline]
     pub const fn whole(remaining: u64, until_new: Nanos) -> Self {

@@ -1,10 +1,11 @@
 //! Who sent a request.
 
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use super::Head;
 use http::{Extensions, HeaderName, header};
 use ipnet::IpNet;
+
+use super::Head;
 
 /// The header to which your proxies add the address that they were called from. Only that one is
 /// read, because a proxy passes the other through as the client wrote it.
@@ -24,7 +25,7 @@ pub(super) struct Proxies {
 
 impl Proxies {
     /// Goes back from the peer for as long as a trusted proxy vouches for the hop before it.
-    fn origin(&self, peer: IpAddr, request: &Head<'_>) -> IpAddr {
+    fn origin(&self, peer: &SocketAddr, request: &Head<'_>) -> Client {
         let name = match self.header {
             ProxyHeader::XForwardedFor => HeaderName::from_static("x-forwarded-for"),
             ProxyHeader::Forwarded => header::FORWARDED,
@@ -36,7 +37,7 @@ impl Proxies {
             .into_iter()
             .rev()
             .flat_map(|line| from_right(line.as_bytes(), b','));
-        let mut origin = peer;
+        let mut origin = peer.ip().to_canonical();
         while self
             .networks
             .iter()
@@ -45,7 +46,7 @@ impl Proxies {
         {
             origin = earlier.to_canonical();
         }
-        origin
+        Client::of(origin)
     }
 
     fn address(&self, hop: &[u8]) -> Option<IpAddr> {
@@ -85,28 +86,53 @@ fn from_right(list: &[u8], separator: u8) -> impl Iterator<Item = &[u8]> {
         .filter(|item| !item.is_empty())
 }
 
-#[inline]
-fn peer(extensions: &Extensions) -> Option<SocketAddr> {
+/// An IPv4 address, or an IPv6 /64, since one subscriber has a whole one. Unlike an `IpAddr`, it
+/// is passed in registers.
+#[derive(Clone, Copy)]
+pub(super) enum Client {
+    V4(u64),
+    V6(u64),
+}
+
+impl Client {
+    #[inline(always)]
+    fn of(address: IpAddr) -> Self {
+        match address.to_canonical() {
+            IpAddr::V4(address) => Self::V4(address.to_bits().into()),
+            IpAddr::V6(address) => Self::V6((address.to_bits() >> 64) as u64),
+        }
+    }
+
+    /// The first of a /64.
+    #[inline(always)]
+    pub fn address(self) -> IpAddr {
+        match self {
+            Self::V4(bits) => Ipv4Addr::from_bits(bits as u32).into(),
+            Self::V6(bits) => Ipv6Addr::from_bits(u128::from(bits) << 64).into(),
+        }
+    }
+}
+
+#[inline(always)]
+fn peer(extensions: &Extensions) -> Option<&SocketAddr> {
     let peer = extensions
         .get::<axum::extract::ConnectInfo<SocketAddr>>()
-        .map(|info| info.0);
+        .map(|info| &info.0);
     #[cfg(feature = "tonic")]
     let peer = peer.or_else(|| {
         extensions
             .get::<tonic::transport::server::TcpConnectInfo>()?
-            .remote_addr()
+            .remote_addr
+            .as_ref()
     });
-    peer.or_else(|| extensions.get().copied())
+    peer.or_else(|| extensions.get())
 }
 
-/// An IPv4 address, or the first of an IPv6 /64, since one subscriber has a whole /64.
-#[inline]
-pub(super) fn client(request: &Head<'_>, proxies: Option<&Proxies>) -> Option<IpAddr> {
-    let peer = peer(request.extensions)?.ip().to_canonical();
-    Some(
-        match proxies.map_or(peer, |proxies| proxies.origin(peer, request)) {
-            IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
-            address => address,
-        },
-    )
+#[inline(always)]
+pub(super) fn client(request: &Head<'_>, proxies: Option<&Proxies>) -> Option<Client> {
+    Some(match (peer(request.extensions)?, proxies) {
+        (peer, Some(proxies)) => proxies.origin(peer, request),
+        (SocketAddr::V4(peer), None) => Client::of((*peer.ip()).into()),
+        (SocketAddr::V6(peer), None) => Client::of((*peer.ip()).into()),
+    })
 }

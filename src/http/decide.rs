@@ -3,205 +3,290 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::Head;
-use super::client::client;
+use super::client::{Client, client};
 use super::layer::{Mode, Settings};
-use super::limit::NoKey;
+use super::limit::{NoKey, Part, Source};
 use super::report::{Outcome, report};
-use super::response::{Headers, Quota, Refusal};
-use crate::{Charge, Grant, Refused, several, wait};
+use super::response::{Quota, Refusal};
+use crate::algorithm::Request;
+use crate::{Charge, Denied, Grant, Refused, several, wait};
 
-pub(super) type Few<T> = SmallVec<[T; 4]>;
+type Few<T> = SmallVec<[T; 2]>;
 
 /// What a request owes one of the layer's limits.
 #[derive(Clone, Copy)]
-pub(super) struct Due {
+pub(super) struct Due<K> {
     pub limit: usize,
-    key: u64,
-    cost: u64,
+    pub key: K,
+    pub cost: u64,
 }
 
-#[cfg(feature = "redis")]
-pub(super) type RemoteDues = Vec<super::remote::RemoteDue>;
-#[cfg(not(feature = "redis"))]
-pub(super) type RemoteDues = [(); 0];
+#[derive(Default)]
+pub(super) struct Dues {
+    local: Few<Due<u64>>,
+    /// Always empty without the feature `redis`.
+    remote: Vec<Due<String>>,
+}
 
-/// The headers to add, or the refusal with its own.
-pub(super) type Verdict = Result<Option<Quota>, (Refusal, Option<Quota>)>;
+/// Why a request does not simply go on.
+pub(super) enum Hitch {
+    NoKey(NoKey),
+    Refused(Refusal),
+    /// It must wait for a local limit, or ask Redis.
+    Later(Dues),
+}
+
+impl Part {
+    fn lacks_key(&self, why: NoKey) -> Hitch {
+        if why == NoKey::Missing {
+            report(Outcome::NoPeer, self.name);
+        }
+        Hitch::NoKey(why)
+    }
+}
 
 impl Settings {
-    /// Fills `dues`, or names the limit for which the request has no key.
-    #[inline(always)]
-    pub(super) fn assess(
+    /// Fills `quota` with what the client is to be told. That has a place of its own, since
+    /// copying it out of a `Result` costs as much as deciding.
+    pub(super) fn decide(
         &self,
         request: &Head<'_>,
-        dues: &mut Few<Due>,
-    ) -> Result<RemoteDues, (NoKey, &'static str)> {
+        quota: &mut Option<Quota>,
+    ) -> Result<(), Hitch> {
         if self
             .exempt
             .as_ref()
             .is_some_and(|is_exempt| is_exempt(request))
         {
-            return Ok(RemoteDues::default());
+            return Ok(());
         }
         let client = client(request, self.proxies.as_ref());
-        for (index, limit) in self.limits.iter().enumerate() {
-            if let Some(cost) = limit.cost_of(request) {
-                let key = limit
-                    .source
-                    .key(request, client)
-                    .map_err(|why| (why, limit.name))?;
-                dues.push(Due {
-                    limit: index,
+        // The usual layer, which needs no lists.
+        let [
+            part @ Part {
+                source: Source::Local(local),
+                ..
+            },
+        ] = &*self.limits
+        else {
+            return self.decide_several(request, client, quota);
+        };
+        let Some(cost) = part.cost_of(request) else {
+            return Ok(());
+        };
+        let key = local
+            .key(request, client)
+            .map_err(|why| part.lacks_key(why))?;
+        match &local.limit(key).reserve(Request::now(cost)) {
+            Ok(grant) => {
+                self.admit(0, grant, quota);
+                Ok(())
+            }
+            &Err(denied) => {
+                let local = smallvec![Due {
+                    limit: 0,
                     key,
-                    cost,
-                });
+                    cost
+                }];
+                self.wait_or_refuse(
+                    Dues {
+                        local,
+                        remote: Vec::new(),
+                    },
+                    Refused { index: 0, denied },
+                    quota,
+                )
             }
         }
-        #[cfg(feature = "redis")]
-        if !self.remote.is_empty() {
-            return self.assess_remote(request, client);
-        }
-        Ok(RemoteDues::default())
     }
 
-    #[inline]
-    pub(super) fn shown_headers(&self) -> Option<Headers> {
-        Some(self.headers)
-            .filter(|headers| (headers.standard || headers.legacy) && self.mode != Mode::DryRun)
-    }
-
-    pub(super) fn count_dry_run(&self, limit: &'static str) {
-        report(Outcome::WouldRefuse, limit);
-        self.dry_run_refusals.fetch_add(1, Ordering::Relaxed);
-    }
-
-    fn max_wait(&self) -> Duration {
-        if let Mode::Delay(max_wait) = self.mode {
-            max_wait
-        } else {
-            Duration::ZERO
-        }
-    }
-
-    /// Finishes a request that must wait for the local limits, or ask Redis, or both.
-    #[cfg_attr(not(feature = "redis"), expect(unused_variables))]
-    pub(super) async fn finish(
+    #[inline(never)]
+    fn decide_several(
         &self,
-        local: Result<Option<Quota>, Refused>,
-        dues: &[Due],
-        remote: RemoteDues,
-    ) -> Verdict {
-        let start = tokio::time::Instant::now();
-        let quota = match local {
-            Ok(quota) => quota,
-            Err(refused) => self.acquire(dues, refused, self.max_wait()).await?,
-        };
-        #[cfg(feature = "redis")]
-        let quota = self
-            .ask_remote(
-                remote,
-                quota,
-                self.max_wait().saturating_sub(start.elapsed()),
-            )
-            .await?;
-        Ok(quota)
-    }
-
-    #[inline]
-    fn charge(&self, due: Due) -> Charge<'_> {
-        Charge {
-            limit: self.limits[due.limit].source.limit(due.key),
-            cost: due.cost,
-        }
-    }
-
-    fn charges(&self, dues: &[Due]) -> (Few<Charge<'_>>, Few<Option<Grant>>) {
-        dues.iter().map(|&due| (self.charge(due), None)).unzip()
-    }
-
-    /// The quota has a place of its own, since copying it out of a `Result` costs as much as deciding.
-    #[inline(always)]
-    pub(super) fn try_acquire(
-        &self,
-        dues: &[Due],
+        request: &Head<'_>,
+        client: Option<Client>,
         quota: &mut Option<Quota>,
-    ) -> Result<(), Refused> {
-        // One limit is the usual case, and needs no lists.
-        *quota = match *dues {
-            [due] => match &self.charge(due).take() {
-                Ok(grant) => self.admitted(due, grant),
-                Err(denied) => {
-                    return Err(Refused {
-                        index: 0,
-                        denied: *denied,
-                    });
-                }
-            },
-            _ => self.try_acquire_all(dues)?,
-        };
+    ) -> Result<(), Hitch> {
+        let mut dues = Dues::default();
+        for (limit, part) in self.limits.iter().enumerate() {
+            let Some(cost) = part.cost_of(request) else {
+                continue;
+            };
+            let noted = match &part.source {
+                Source::Local(local) => local
+                    .key(request, client)
+                    .map(|key| dues.local.push(Due { limit, key, cost })),
+                #[cfg(feature = "redis")]
+                Source::Remote(remote) => remote
+                    .key(request, client)
+                    .map(|key| dues.remote.push(Due { limit, key, cost })),
+            };
+            noted.map_err(|why| part.lacks_key(why))?;
+        }
+        if !dues.remote.is_empty() {
+            return Err(Hitch::Later(dues));
+        }
+        let (mut charges, mut grants) = (Few::new(), Few::new());
+        self.list(&dues.local, &mut charges, &mut grants);
+        if let Err(refused) = several::try_acquire(&charges, &mut grants) {
+            return self.wait_or_refuse(dues, refused, quota);
+        }
+        self.admit_by_tightest(&dues, &grants, quota);
         Ok(())
     }
 
-    fn try_acquire_all(&self, dues: &[Due]) -> Result<Option<Quota>, Refused> {
-        let (charges, mut grants) = self.charges(dues);
-        several::try_acquire(&charges, &mut grants)?;
-        Ok(self.tightest(dues, &grants))
+    #[inline]
+    fn wait_or_refuse(
+        &self,
+        dues: Dues,
+        refused: Refused,
+        quota: &mut Option<Quota>,
+    ) -> Result<(), Hitch> {
+        if self.may_wait(refused) {
+            return Err(Hitch::Later(dues));
+        }
+        self.refuse(dues.local[refused.index].limit, refused.denied, quota)
+            .map_err(Hitch::Refused)
     }
 
-    async fn acquire(&self, dues: &[Due], refused: Refused, max_wait: Duration) -> Verdict {
-        let (charges, mut grants) = self.charges(dues);
-        report(
-            Outcome::Delayed,
-            self.limits[dues[refused.index].limit].name,
-        );
-        match wait::on_tokio(&charges, &mut grants, refused, max_wait.into()).await {
-            Ok(()) => Ok(self.tightest(dues, &grants)),
-            Err(refused) => Err(self.refusal(dues, refused)),
+    /// As [`Self::decide`], for a request that it has put off.
+    pub(super) async fn decide_later(
+        &self,
+        dues: Dues,
+        quota: &mut Option<Quota>,
+    ) -> Result<(), Refusal> {
+        #[cfg(feature = "redis")]
+        let start = tokio::time::Instant::now();
+        let (mut charges, mut grants) = (Few::new(), Few::new());
+        self.list(&dues.local, &mut charges, &mut grants);
+        let limit_of = |refused: Refused| dues.local[refused.index].limit;
+        let mut outcome = several::try_acquire(&charges, &mut grants);
+        if let Err(refused) = outcome
+            && self.may_wait(refused)
+        {
+            report(Outcome::Delayed, self.limits[limit_of(refused)].name);
+            outcome = wait::on_tokio(&charges, &mut grants, refused, self.max_wait().into()).await;
+        }
+        if let Err(refused) = outcome {
+            return self.refuse(limit_of(refused), refused.denied, quota);
+        }
+        #[cfg(feature = "redis")]
+        match self
+            .ask_redis(
+                &dues.remote,
+                self.max_wait().saturating_sub(start.elapsed()),
+            )
+            .await
+        {
+            Ok(remote) => grants.extend(remote.into_iter().map(Some)),
+            Err((limit, denied)) => {
+                several::refund_all(&charges, &mut grants);
+                return self.refuse(limit, denied, quota);
+            }
+        }
+        self.admit_by_tightest(&dues, &grants, quota);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn list<'a>(
+        &'a self,
+        dues: &[Due<u64>],
+        charges: &mut Few<Charge<'a>>,
+        grants: &mut Few<Option<Grant>>,
+    ) {
+        for &Due { limit, key, cost } in dues {
+            match &self.limits[limit].source {
+                Source::Local(local) => charges.push(Charge {
+                    limit: local.limit(key),
+                    cost,
+                }),
+                #[cfg(feature = "redis")]
+                Source::Remote(_) => unreachable!("only a local limit has a fingerprint"),
+            }
+            grants.push(None);
         }
     }
 
+    fn max_wait(&self) -> Duration {
+        match self.mode {
+            Mode::Delay(max_wait) => max_wait,
+            Mode::Refuse | Mode::DryRun => Duration::ZERO,
+        }
+    }
+
+    fn may_wait(&self, refused: Refused) -> bool {
+        !self.max_wait().is_zero()
+            && refused
+                .retry_after()
+                .is_some_and(|wait| wait <= self.max_wait())
+    }
+
     /// An admitted request is told of the limit that has the least left.
-    fn tightest(&self, dues: &[Due], grants: &[Option<Grant>]) -> Option<Quota> {
-        let (&due, grant) = dues
+    fn admit_by_tightest(&self, dues: &Dues, grants: &[Option<Grant>], quota: &mut Option<Quota>) {
+        let limits = dues
+            .local
             .iter()
+            .map(|due| due.limit)
+            .chain(dues.remote.iter().map(|due| due.limit));
+        if let Some((limit, grant)) = limits
             .zip(grants.iter().flatten())
-            .min_by_key(|(_, grant)| grant.remaining())?;
-        self.admitted(due, grant)
+            .min_by_key(|(_, grant)| grant.remaining())
+        {
+            self.admit(limit, grant, quota);
+        }
     }
 
     #[inline(always)]
-    fn admitted(&self, due: Due, grant: &Grant) -> Option<Quota> {
-        report(Outcome::Admitted, self.limits[due.limit].name);
-        self.quota(due, || (grant.remaining(), grant.reset_after()))
+    fn admit(&self, limit: usize, grant: &Grant, quota: &mut Option<Quota>) {
+        report(Outcome::Admitted, self.limits[limit].name);
+        if self.tells_quota() {
+            *quota = self.quota(limit, grant.remaining(), grant.reset_after());
+        }
     }
 
-    pub(super) fn refusal(
+    /// A dry run lets the request through.
+    fn refuse(
         &self,
-        dues: &[Due],
-        Refused { index, denied }: Refused,
-    ) -> (Refusal, Option<Quota>) {
-        let limit = self.limits[dues[index].limit].name;
-        report(Outcome::Refused, limit);
-        let refusal = Refusal { limit, denied };
-        (
-            refusal,
-            self.quota(dues[index], || (denied.remaining(), refusal.reset())),
-        )
+        limit: usize,
+        denied: Denied,
+        quota: &mut Option<Quota>,
+    ) -> Result<(), Refusal> {
+        let name = self.limits[limit].name;
+        if self.mode == Mode::DryRun {
+            report(Outcome::WouldRefuse, name);
+            self.dry_run_refusals.fetch_add(1, Ordering::Relaxed);
+            return Ok(());
+        }
+        report(Outcome::Refused, name);
+        if self.tells_quota() {
+            // The draft asks that the reset agree with `Retry-After`.
+            let reset = denied.retry_after().unwrap_or_else(|| denied.reset_after());
+            *quota = self.quota(limit, denied.remaining(), reset);
+        }
+        Err(Refusal {
+            limit: name,
+            denied,
+        })
     }
 
     #[inline(always)]
-    fn quota(&self, due: Due, standing: impl FnOnce() -> (u64, Duration)) -> Option<Quota> {
-        let headers = self.shown_headers()?;
-        let ((remaining, reset), policy) = (standing(), self.charge(due).limit.shared().policy());
-        Quota::new(
-            headers,
-            self.limits[due.limit].name,
-            policy,
+    fn tells_quota(&self) -> bool {
+        (self.headers.standard || self.headers.legacy) && self.mode != Mode::DryRun
+    }
+
+    #[inline(always)]
+    fn quota(&self, limit: usize, remaining: u64, reset: Duration) -> Option<Quota> {
+        let part = &self.limits[limit];
+        Some(Quota::new(
+            self.headers,
+            part.name,
+            part.source.policy().rate()?,
             remaining,
             reset,
-        )
+        ))
     }
 }

@@ -3,11 +3,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use super::Head;
 use ipnet::IpNet;
 
+use super::Head;
 use super::client::{Proxies, ProxyHeader};
-use super::limit::{FromRequest, Limit, Part, Source};
+use super::limit::{FromRequest, Limit, Part};
 use super::response::{EmptyResponse, Headers};
 use super::service::RateLimit;
 use crate::Policy;
@@ -26,9 +26,7 @@ pub enum Mode {
 
 #[derive(Clone)]
 pub(super) struct Settings {
-    pub limits: Vec<Part<dyn Source>>,
-    #[cfg(feature = "redis")]
-    pub remote: Vec<Part<super::remote::Remote>>,
+    pub limits: Vec<Part>,
     pub exempt: Option<FromRequest<bool>>,
     pub proxies: Option<Proxies>,
     pub mode: Mode,
@@ -63,8 +61,6 @@ impl RateLimitLayer {
     pub fn new(limit: Limit) -> Self {
         let settings = Settings {
             limits: limit.parts,
-            #[cfg(feature = "redis")]
-            remote: limit.remote,
             exempt: None,
             proxies: None,
             mode: Mode::Refuse,
@@ -85,8 +81,6 @@ impl<R> RateLimitLayer<R> {
     /// Adds a limit. A request that any refuses is charged on none.
     pub fn and(mut self, limit: Limit) -> Self {
         self.settings.limits.extend(limit.parts);
-        #[cfg(feature = "redis")]
-        self.settings.remote.extend(limit.remote);
         self
     }
 

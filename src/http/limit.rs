@@ -5,9 +5,10 @@ use std::hash::Hash;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::Head;
 use http::HeaderName;
 
+use super::Head;
+use super::client::Client;
 use crate::{KeyedLimiter, Limiter, Policy};
 
 pub(super) type FromRequest<T> = Arc<dyn Fn(&Head<'_>) -> T + Send + Sync>;
@@ -55,15 +56,33 @@ pub(super) enum NoKey {
 }
 
 /// A limiter with its way of finding a request's key.
-pub(super) trait Source: Send + Sync {
+#[derive(Clone)]
+pub(super) enum Source {
+    Local(Arc<dyn Local>),
+    #[cfg(feature = "redis")]
+    Remote(Arc<super::remote::Remote>),
+}
+
+impl Source {
+    #[inline]
+    pub fn policy(&self) -> Policy {
+        match self {
+            Self::Local(local) => local.limit(0).shared().policy(),
+            #[cfg(feature = "redis")]
+            Self::Remote(remote) => remote.limiter.policy(),
+        }
+    }
+}
+
+pub(super) trait Local: Send + Sync {
     /// The key's fingerprint.
-    fn key(&self, request: &Head<'_>, client: Option<IpAddr>) -> Result<u64, NoKey>;
+    fn key(&self, request: &Head<'_>, client: Option<Client>) -> Result<u64, NoKey>;
 
     fn limit(&self, key: u64) -> crate::limit::Limit<'_>;
 }
 
-impl Source for Limiter {
-    fn key(&self, _: &Head<'_>, _: Option<IpAddr>) -> Result<u64, NoKey> {
+impl Local for Limiter {
+    fn key(&self, _: &Head<'_>, _: Option<Client>) -> Result<u64, NoKey> {
         Ok(0)
     }
 
@@ -74,14 +93,16 @@ impl Source for Limiter {
 
 struct ByKey<K: ?Sized, F>(Arc<KeyedLimiter<K>>, F);
 
-impl<K: ?Sized, F> Source for ByKey<K, F>
+impl<K: ?Sized, F> Local for ByKey<K, F>
 where
-    F: Fn(&KeyedLimiter<K>, &Head<'_>, Option<IpAddr>) -> Result<u64, NoKey> + Send + Sync,
+    F: Fn(&KeyedLimiter<K>, &Head<'_>, Option<Client>) -> Result<u64, NoKey> + Send + Sync,
 {
-    fn key(&self, request: &Head<'_>, client: Option<IpAddr>) -> Result<u64, NoKey> {
+    fn key(&self, request: &Head<'_>, client: Option<Client>) -> Result<u64, NoKey> {
         match (self.1(&self.0, request, client), client) {
             // No text or bytes hash like this, so a client cannot name another's address as its key.
-            (Err(NoKey::Missing), Some(client)) => Ok(self.0.limit(&(u128::MAX, client)).key()),
+            (Err(NoKey::Missing), Some(client)) => {
+                Ok(self.0.limit(&(u128::MAX, client.address())).key())
+            }
             (key, _) => key,
         }
     }
@@ -108,19 +129,18 @@ where
 #[must_use]
 pub struct Limit {
     /// A header key brings a limit on addresses with it.
-    pub(super) parts: Vec<Part<dyn Source>>,
-    #[cfg(feature = "redis")]
-    pub(super) remote: Vec<Part<super::remote::Remote>>,
+    pub(super) parts: Vec<Part>,
 }
 
-pub(super) struct Part<S: ?Sized> {
-    pub source: Arc<S>,
+#[derive(Clone)]
+pub(super) struct Part {
+    pub source: Source,
     pub name: &'static str,
-    pub cost: Option<FromRequest<u64>>,
-    pub when: Option<FromRequest<bool>>,
+    cost: Option<FromRequest<u64>>,
+    when: Option<FromRequest<bool>>,
 }
 
-impl<S: ?Sized> Part<S> {
+impl Part {
     /// `None` if the limit does not apply.
     #[inline]
     pub fn cost_of(&self, request: &Head<'_>) -> Option<u64> {
@@ -129,19 +149,8 @@ impl<S: ?Sized> Part<S> {
     }
 }
 
-impl<S: ?Sized> Clone for Part<S> {
-    fn clone(&self) -> Self {
-        Self {
-            source: self.source.clone(),
-            name: self.name,
-            cost: self.cost.clone(),
-            when: self.when.clone(),
-        }
-    }
-}
-
 impl Limit {
-    fn of(name: &'static str, source: Arc<dyn Source>) -> Self {
+    pub(super) fn of(name: &'static str, source: Source) -> Self {
         Self {
             parts: vec![Part {
                 source,
@@ -149,31 +158,31 @@ impl Limit {
                 cost: None,
                 when: None,
             }],
-            #[cfg(feature = "redis")]
-            remote: Vec::new(),
         }
     }
 
     fn keyed<K: ?Sized + 'static>(
         name: &'static str,
         limiter: Keyed<K>,
-        key: impl Fn(&KeyedLimiter<K>, &Head<'_>, Option<IpAddr>) -> Result<u64, NoKey>
+        key: impl Fn(&KeyedLimiter<K>, &Head<'_>, Option<Client>) -> Result<u64, NoKey>
         + Send
         + Sync
         + 'static,
     ) -> Self {
-        Self::of(name, Arc::new(ByKey(limiter.0, key)))
+        Self::of(name, Source::Local(Arc::new(ByKey(limiter.0, key))))
     }
 
     /// One limit for all requests.
     pub fn global(limiter: impl Into<GlobalLimiter>) -> Self {
-        Self::of("global", limiter.into().0)
+        Self::of("global", Source::Local(limiter.into().0))
     }
 
     /// A limit for each IPv4 address and each IPv6 /64, whose key is its first address.
     pub fn per_client(limiter: impl Into<Keyed<IpAddr>>) -> Self {
         Self::keyed("client", limiter.into(), |limiter, _, client| {
-            Ok(limiter.limit(&client.ok_or(NoKey::Missing)?).key())
+            Ok(limiter
+                .limit(&client.ok_or(NoKey::Missing)?.address())
+                .key())
         })
     }
 
@@ -215,12 +224,7 @@ impl Limit {
 
     /// Its name in headers, metrics and events. The defaults are `global`, `client` and `key`.
     pub fn named(mut self, name: &'static str) -> Self {
-        self.parts
-            .iter_mut()
-            .take(1)
-            .for_each(|part| part.name = name);
-        #[cfg(feature = "redis")]
-        self.remote.iter_mut().for_each(|part| part.name = name);
+        self.parts[0].name = name;
         self
     }
 
@@ -230,10 +234,6 @@ impl Limit {
         self.parts
             .iter_mut()
             .for_each(|part| part.cost = Some(cost.clone()));
-        #[cfg(feature = "redis")]
-        self.remote
-            .iter_mut()
-            .for_each(|part| part.cost = Some(cost.clone()));
         self
     }
 
@@ -241,10 +241,6 @@ impl Limit {
     pub fn when(mut self, applies: impl Fn(&Head<'_>) -> bool + Send + Sync + 'static) -> Self {
         let applies: FromRequest<bool> = Arc::new(applies);
         self.parts
-            .iter_mut()
-            .for_each(|part| part.when = Some(applies.clone()));
-        #[cfg(feature = "redis")]
-        self.remote
             .iter_mut()
             .for_each(|part| part.when = Some(applies.clone()));
         self

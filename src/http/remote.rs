@@ -1,22 +1,29 @@
 //! A layer's limits that live on Redis.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::Head;
-use super::decide::Verdict;
-use super::layer::{Mode, Settings};
-use super::limit::{Limit, NoKey, Part};
-use super::report::{Outcome, report};
-use super::response::{Quota, Refusal};
+use super::client::Client;
+use super::decide::Due;
+use super::layer::Settings;
+use super::limit::{Limit, NoKey, Source};
 use crate::redis::RedisLimiter;
+use crate::{Denied, Grant};
 
 type KeyOf = dyn Fn(&Head<'_>) -> Option<String> + Send + Sync;
 
 pub(super) struct Remote {
-    limiter: Arc<RedisLimiter>,
+    pub limiter: Arc<RedisLimiter>,
     key: Box<KeyOf>,
+}
+
+impl Remote {
+    pub fn key(&self, request: &Head<'_>, client: Option<Client>) -> Result<String, NoKey> {
+        let own = (self.key)(request).map(|key| format!("key {key}"));
+        own.or_else(|| Some(format!("client {}", client?.address())))
+            .ok_or(NoKey::Missing)
+    }
 }
 
 impl Limit {
@@ -27,96 +34,43 @@ impl Limit {
 
     /// A limit for each key that all instances share. A constant key makes it one global limit.
     ///
-    /// Redis is asked, limit by limit, only for requests that the layer's other limits have
-    /// admitted, and those stay charged if it refuses.
+    /// Redis is asked only for requests that the layer's local limits have admitted, and those are
+    /// refunded if it refuses. Limits on Redis are asked in turn, and are never refunded.
     pub fn per_key_on_redis(
         limiter: impl Into<Arc<RedisLimiter>>,
         key: impl Fn(&Head<'_>) -> Option<String> + Send + Sync + 'static,
     ) -> Self {
-        let source = Arc::new(Remote {
+        let remote = Remote {
             limiter: limiter.into(),
             key: Box::new(key),
-        });
-        Self {
-            parts: Vec::new(),
-            remote: vec![Part {
-                source,
-                name: "key",
-                cost: None,
-                when: None,
-            }],
-        }
+        };
+        Self::of("key", Source::Remote(Arc::new(remote)))
     }
-}
-
-/// What a request owes one limit on Redis.
-pub(super) struct RemoteDue {
-    limit: usize,
-    key: String,
-    cost: u64,
 }
 
 impl Settings {
-    pub(super) fn assess_remote(
+    /// Returns a grant for each due once all may be used, or the limit that refused.
+    pub(super) async fn ask_redis(
         &self,
-        request: &Head<'_>,
-        client: Option<IpAddr>,
-    ) -> Result<Vec<RemoteDue>, (NoKey, &'static str)> {
-        let due = |(limit, part): (usize, &Part<Remote>)| {
-            let cost = part.cost_of(request)?;
-            let key = (part.source.key)(request)
-                .map(|key| format!("key {key}"))
-                .or_else(|| Some(format!("client {}", client?)));
-            Some(
-                key.map(|key| RemoteDue { limit, key, cost })
-                    .ok_or((NoKey::Missing, part.name)),
-            )
-        };
-        self.remote.iter().enumerate().filter_map(due).collect()
-    }
-
-    /// `tightest` is the quota that the local limits would tell of.
-    pub(super) async fn ask_remote(
-        &self,
-        dues: Vec<RemoteDue>,
-        mut tightest: Option<Quota>,
+        dues: &[Due<String>],
         max_wait: Duration,
-    ) -> Verdict {
-        let mut delay = Duration::ZERO;
-        for RemoteDue { limit, key, cost } in dues {
-            let (limit, limiter) = (self.remote[limit].name, &self.remote[limit].source.limiter);
-            let quota = |remaining, reset| {
-                Quota::new(
-                    self.shown_headers()?,
-                    limit,
-                    limiter.policy(),
-                    remaining,
-                    reset,
-                )
+    ) -> Result<Vec<Grant>, (usize, Denied)> {
+        let mut grants = Vec::with_capacity(dues.len());
+        for due in dues {
+            let Source::Remote(remote) = &self.limits[due.limit].source else {
+                unreachable!("only a limit on Redis has a key in text");
             };
-            match limiter.reserve(key, cost, max_wait).await {
-                Ok(grant) => {
-                    report(Outcome::Admitted, limit);
-                    delay = delay.max(grant.delay());
-                    tightest = tightest
-                        .into_iter()
-                        .chain(quota(grant.remaining(), grant.reset_after()))
-                        .min_by_key(|quota| quota.remaining);
-                }
-                Err(_) if self.mode == Mode::DryRun => {
-                    self.count_dry_run(limit);
-                    break;
-                }
-                Err(denied) => {
-                    report(Outcome::Refused, limit);
-                    let refusal = Refusal { limit, denied };
-                    return Err((refusal, quota(denied.remaining(), refusal.reset())));
-                }
-            }
+            let decision = remote.limiter.reserve(&due.key, due.cost, max_wait).await;
+            grants.push(decision.map_err(|denied| (due.limit, denied))?);
         }
-        if !delay.is_zero() {
+        if let Some(delay) = grants
+            .iter()
+            .map(Grant::delay)
+            .max()
+            .filter(|delay| !delay.is_zero())
+        {
             tokio::time::sleep(delay).await;
         }
-        Ok(tightest)
+        Ok(grants)
     }
 }

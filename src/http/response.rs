@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use super::Head;
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
+use smallvec::SmallVec;
 
-use crate::{Denied, Policy};
+use super::Head;
+use crate::{Denied, Rate};
 
 /// The largest integer of a structured field (RFC 9651).
 const MAX_INTEGER: u64 = 999_999_999_999_999;
@@ -30,13 +31,6 @@ impl Refusal {
     /// That limit's answer.
     pub fn denied(&self) -> Denied {
         self.denied
-    }
-
-    /// For the quota headers. The draft asks that it agree with `Retry-After`.
-    pub(super) fn reset(&self) -> Duration {
-        self.denied
-            .retry_after()
-            .unwrap_or(self.denied.reset_after())
     }
 }
 
@@ -143,21 +137,19 @@ pub(super) struct Quota {
     amount: u64,
     /// In seconds, like the reset.
     window: u64,
-    pub remaining: u64,
+    remaining: u64,
     reset: u64,
 }
 
 impl Quota {
-    /// A policy with no rate has nothing to tell.
     #[inline]
     pub fn new(
         headers: Headers,
         limit: &'static str,
-        policy: Policy,
+        rate: Rate,
         remaining: u64,
         reset: Duration,
-    ) -> Option<Self> {
-        let rate = policy.rate()?;
+    ) -> Self {
         // The window is whole seconds, so another period is stretched with its amount.
         let window = seconds(rate.period());
         let amount = match rate.period().subsec_nanos() {
@@ -167,14 +159,14 @@ impl Quota {
                     / rate.period().as_nanos()) as u64
             }
         };
-        Some(Self {
+        Self {
             headers,
             limit,
             amount,
             window,
             remaining,
             reset: seconds(reset),
-        })
+        }
     }
 
     /// The standard fields follow draft-ietf-httpapi-ratelimit-headers-11. They are lists, so
@@ -210,24 +202,29 @@ impl Quota {
     /// The limit's name as a structured-field string, which is printable ASCII, with parameters.
     #[inline]
     fn item(&self, parameters: [(&[u8; 3], u64); 2]) -> HeaderValue {
-        let mut item = Vec::with_capacity(self.limit.len() + 40);
-        item.push(b'"');
+        let mut buffer = SmallVec::<[u8; 96]>::from_elem(0, 2 * self.limit.len() + 38);
+        let (item, mut length) = (&mut *buffer, 0);
+        let mut write = |bytes: &[u8]| {
+            item[length..][..bytes.len()].copy_from_slice(bytes);
+            length += bytes.len();
+        };
+        write(b"\"");
         for byte in self.limit.bytes() {
             match byte {
-                b'"' | b'\\' => item.extend([b'\\', byte]),
-                b' '..=b'~' => item.push(byte),
-                _ => item.push(b'?'),
+                b'"' | b'\\' => write(&[b'\\', byte]),
+                b' '..=b'~' => write(&[byte]),
+                _ => write(b"?"),
             }
         }
-        item.push(b'"');
+        write(b"\"");
         for (name, value) in parameters {
-            item.extend_from_slice(name);
-            item.extend_from_slice(
+            write(name);
+            write(
                 itoa::Buffer::new()
                     .format(value.min(MAX_INTEGER))
                     .as_bytes(),
             );
         }
-        HeaderValue::from_bytes(&item).expect("printable ASCII is valid")
+        HeaderValue::from_bytes(&item[..length]).expect("printable ASCII is valid")
     }
 }

@@ -5,16 +5,14 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use super::Head;
 use http::{Request, Response};
 use pin_project_lite::pin_project;
-
 use tower_service::Service;
 
-use super::decide::Few;
-use super::layer::{Mode, Settings};
+use super::Head;
+use super::decide::Hitch;
+use super::layer::Settings;
 use super::limit::NoKey;
-use super::report::{Outcome, report};
 use super::response::{self, Quota, Respond};
 
 /// A service behind a [`RateLimitLayer`](super::RateLimitLayer).
@@ -54,67 +52,45 @@ where
         self.inner.poll_ready(context)
     }
 
-    #[inline]
+    #[inline(always)]
     fn call(&mut self, request: Request<In>) -> Self::Future {
         let (head, (settings, respond)) = (Head::of(&request), &*self.shared);
-        let answer = |response| ResponseFuture {
+        let mut quota = None;
+        let response = match settings.decide(&head, &mut quota) {
+            Ok(()) => {
+                let future = self.inner.call(request);
+                return ResponseFuture {
+                    state: State::Admitted { future, quota },
+                };
+            }
+            Err(Hitch::NoKey(NoKey::Repeated)) => response::repeated_key(&head),
+            Err(Hitch::NoKey(NoKey::Missing)) => response::no_peer(&head),
+            Err(Hitch::Refused(refusal)) => {
+                with(quota, response::refused(&head, respond, &refusal))
+            }
+            Err(Hitch::Later(dues)) => {
+                // A clone, made ready after the wait, so that waiting holds none of its capacity.
+                let Self { mut inner, shared } = self.clone();
+                let future = Box::pin(async move {
+                    let ((settings, respond), mut quota) = (&*shared, None);
+                    if let Err(refusal) = settings.decide_later(dues, &mut quota).await {
+                        return Ok(with(
+                            quota,
+                            response::refused(&Head::of(&request), respond, &refusal),
+                        ));
+                    }
+                    std::future::poll_fn(|context| inner.poll_ready(context)).await?;
+                    Ok(with(quota, inner.call(request).await?))
+                });
+                return ResponseFuture {
+                    state: State::Delayed { future },
+                };
+            }
+        };
+        ResponseFuture {
             state: State::Answered {
                 response: Some(Ok(response)),
             },
-        };
-        let mut dues = Few::new();
-        let remote = match settings.assess(&head, &mut dues) {
-            Ok(remote) => remote,
-            Err((NoKey::Repeated, _)) => return answer(response::repeated_key(&head)),
-            Err((NoKey::Missing, limit)) => {
-                report(Outcome::NoPeer, limit);
-                return answer(response::no_peer(&head));
-            }
-        };
-        let mut quota = None;
-        let waits = match (settings.try_acquire(&dues, &mut quota), settings.mode) {
-            (Ok(()), _) => None,
-            (Err(refused), Mode::DryRun) => {
-                settings.count_dry_run(settings.limits[dues[refused.index].limit].name);
-                None
-            }
-            (Err(refused), Mode::Delay(max_wait))
-                if refused.retry_after().is_some_and(|wait| wait <= max_wait) =>
-            {
-                Some(refused)
-            }
-            (Err(refused), _) => {
-                let (refusal, quota) = settings.refusal(&dues, refused);
-                return answer(with(quota, response::refused(&head, respond, &refusal)));
-            }
-        };
-        if waits.is_some() || !remote.is_empty() {
-            // A clone, made ready after the wait, so that waiting holds none of its capacity.
-            let RateLimit { mut inner, shared } = self.clone();
-            let future = Box::pin(async move {
-                let quota = match shared
-                    .0
-                    .finish(waits.map_or(Ok(quota), Err), &dues, remote)
-                    .await
-                {
-                    Ok(quota) => quota,
-                    Err((refusal, quota)) => {
-                        return Ok(with(
-                            quota,
-                            response::refused(&Head::of(&request), &shared.1, &refusal),
-                        ));
-                    }
-                };
-                std::future::poll_fn(|context| inner.poll_ready(context)).await?;
-                Ok(with(quota, inner.call(request).await?))
-            });
-            return ResponseFuture {
-                state: State::Delayed { future },
-            };
-        }
-        let future = self.inner.call(request);
-        ResponseFuture {
-            state: State::Admitted { future, quota },
         }
     }
 }
@@ -129,6 +105,7 @@ fn with<B>(quota: Option<Quota>, mut response: Response<B>) -> Response<B> {
 
 pin_project! {
     #[project = Projection]
+    #[repr(u64)]
     enum State<F: Future> {
         Admitted { #[pin] future: F, quota: Option<Quota> },
         Answered { response: Option<F::Output> },

@@ -1,7 +1,7 @@
 //! A look at a log or slices, which is a look at the ring as well as the word.
 
 use super::{Intent, View};
-use crate::algorithm::{Algorithm, Held, Log, LogOver, Refund, Request, Verdict};
+use crate::algorithm::{Algorithm, Held, Log, LogOver, Refund, Request, Standing, Verdict};
 use crate::decision::Decision;
 use crate::ring::Ring;
 use crate::state::Step;
@@ -64,6 +64,11 @@ impl<'a> View<'a> {
                 return !log.is_within(held);
             }
         }
+    }
+
+    pub(super) fn standing_on_ring(self, rule: &Log) -> Option<Standing> {
+        let (_, log, held) = self.unpack_log(rule);
+        (!self.has_moved() && !log.has_come_round(held)).then(|| log.standing(held))
     }
 
     pub(super) fn refund_on_ring(self, rule: &Log, refund: Refund) -> Step<()> {

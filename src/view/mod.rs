@@ -28,6 +28,7 @@ pub(crate) struct View<'a> {
 
 impl View<'_> {
     /// By the rule that the state is in, even while the policy is `blocked` or `unlimited`.
+    #[inline(always)]
     pub fn metered(self) -> Self {
         Self {
             rule: &self.terms.metered.1,
@@ -42,9 +43,7 @@ impl View<'_> {
             Rule::FixedWindow(window) => self.apply_on_word(window, request, intent),
             Rule::SlidingWindow(window) => self.apply_on_word(window, request, intent),
             Rule::Log(log) => self.apply_on_ring(log, request, intent),
-            Rule::Unlimited => Step::Leave(Ok(
-                self.unbooked(Standing::whole(u64::MAX, Nanos::ZERO), request.cost)
-            )),
+            Rule::Unlimited => Step::Leave(Ok(self.unbooked(Standing::ENDLESS, request.cost))),
             Rule::Blocked if request.cost == 0 => {
                 Step::Leave(Ok(self.unbooked(Standing::EMPTY, 0)))
             }
@@ -167,26 +166,39 @@ impl View<'_> {
     }
 
     /// `None` asks for another look.
+    #[inline(always)]
     pub fn standing(self) -> Option<Standing> {
-        self.peek_at(self.now, 0, Nanos::ZERO)?
-            .ok()
-            .map(|grant| grant.standing)
+        let (state, now) = (self.seen.state(), self.now);
+        Some(match self.rule {
+            Rule::Bucket(bucket) => bucket.standing(bucket.unpack(state, now)),
+            Rule::FixedWindow(window) => window.standing(window.unpack(state, now)),
+            Rule::SlidingWindow(window) => window.standing(window.unpack(state, now)),
+            Rule::Log(log) => self.standing_on_ring(log)?,
+            Rule::Unlimited => Standing::ENDLESS,
+            Rule::Blocked => Standing::EMPTY,
+        })
     }
 
     /// Whether nothing would be lost if the word were forgotten.
-    #[inline]
+    #[inline(always)]
     pub fn is_idle(self) -> bool {
-        let is_new = match &self.terms.metered.1 {
-            // The search for a slot asks this of many words.
-            Rule::Bucket(bucket) => bucket
-                .standing(bucket.unpack(self.seen.state(), self.now))
-                .is_new(),
-            _ => self
+        !self.seen.is_held()
+            && self
                 .metered()
                 .standing()
-                .is_some_and(|standing| standing.is_new()),
-        };
-        is_new && !self.seen.is_held()
+                .is_some_and(|standing| standing.is_new())
+    }
+
+    /// Takes `step` if the word is idle, once a finished pause is out of the way.
+    #[inline(always)]
+    pub fn when_idle<T>(self, step: Step<T>, otherwise: T) -> Step<T> {
+        if self.drop_finished_hold() {
+            Step::Again
+        } else if self.is_idle() {
+            step
+        } else {
+            Step::Leave(otherwise)
+        }
     }
 
     pub fn refund(self, refund: Refund) -> Step<()> {

@@ -146,8 +146,8 @@ impl<'a> Waiter<'a> {
         match take_all(
             self.charges,
             grants,
-            |charge| decide(charge, Intent::Peek),
-            |charge| decide(charge, Intent::Take),
+            |charge| decide(charge, Intent::Peek).err(),
+            |charge, grant| decide(charge, Intent::Take).map(|taken| *grant = Some(taken)),
         ) {
             Ok(()) => Turn::Done(Ok(())),
             Err(refused) => sleep_or_refuse(refused.index, refused.denied),

@@ -1,4 +1,4 @@
-//! How a key that has no slot gets one, or does without.
+//! How a key takes over an idle slot, or does without.
 //!
 //! The word alone says who may act: a thread takes a slot by swapping an idle value for a claim,
 //! writes its key, and swaps the claim for the key's first state. Other threads step round a
@@ -36,66 +36,74 @@ impl Table {
         matches!(self.search(key, revoke), Search::Found(_))
     }
 
-    /// Starts at a place that changes with time, now and then past the first row. Otherwise keys
-    /// that are idle between their calls would keep taking one slot from each other.
-    pub(super) fn find_idle(&self, key: u64) -> Option<usize> {
-        let now = self.shared.clock.read();
-        let chance = ((now.0 ^ key).wrapping_mul(STIR) >> 59) as usize;
-        let skipped = usize::from(chance < WIDTH);
-        let rows = self
-            .probes(key)
-            .skip(skipped)
-            .chain(self.probes(key).take(skipped));
-        let mut reader = self
-            .shared
-            .charter
-            .reader(self.slot(self.home(key) * WIDTH, key).word);
-        rows.flat_map(|row| (0..WIDTH).map(move |turn| row * WIDTH + (turn + chance) % WIDTH))
-            .find(|&index| {
-                let gate = self.slot(index, key);
-                loop {
-                    let seen = gate.word.load();
-                    if let Some(terms) = reader.terms(seen.generation()) {
-                        let view = gate.view(terms, seen, now);
-                        if !view.drop_finished_hold() {
-                            return !seen.is_claimed() && view.is_idle();
-                        }
-                    }
-                }
-            })
+    /// For a key that has just found every slot on its way used. `None` asks for a new search.
+    #[inline]
+    pub fn without_slot<T>(
+        &self,
+        key: u64,
+        operation: &mut impl FnMut(Gate<'_>) -> Option<T>,
+    ) -> Option<T> {
+        match self.claim(key) {
+            Some(claim) => self.move_in(claim, key, operation),
+            None => self.overflow(key, operation),
+        }
     }
 
-    /// Returns the idle value that the claim replaced.
-    fn claim(&self, index: usize) -> Option<Packed> {
-        let gate = Gate {
-            tenancy: Tenancy::Sole,
-            ..self.slot(index, NOBODY)
-        };
-        match self.vacancy(index) {
-            Some(seen) => gate.word.swap(seen, Packed::CLAIMED).then_some(seen),
-            None => gate.update(|view| {
-                if view.is_idle() {
-                    Step::Swap(Packed::CLAIMED, Some(view.seen))
-                } else {
-                    Step::Leave(None)
+    /// Starts at a place that changes from one time to the next, now and then past the first row.
+    /// Otherwise keys that are idle between their calls would keep taking one slot from each other.
+    fn claim(&self, key: u64) -> Option<Claim<'_>> {
+        let words = self.rows[self.home(key)].words.iter();
+        let chance = (words
+            .fold(key, |sum, word| sum ^ word.load().state().0)
+            .wrapping_mul(STIR)
+            >> 59) as usize;
+        let skipped = usize::from(chance < WIDTH);
+        let latest = self.shared.charter.latest();
+        let (terms, generation) = latest.terms().under();
+        let mut reading = None;
+        for row in self
+            .probes(key)
+            .skip(skipped)
+            .chain(self.probes(key).take(skipped))
+        {
+            for index in (0..WIDTH).map(|turn| row * WIDTH + (turn + chance) % WIDTH) {
+                let gate = Gate {
+                    tenancy: Tenancy::Sole,
+                    ..self.slot(index, NOBODY)
+                };
+                let seen = gate.word.load();
+                // An earlier reading can show that a slot is busy, but not that it is idle.
+                if reading.is_some_and(|now| {
+                    seen.is_plain(generation) && !gate.view(terms, seen, now).is_idle()
+                }) {
+                    continue;
                 }
-            })?,
+                let idle = gate.update(|view| {
+                    reading = Some(view.now);
+                    view.when_idle(Step::Swap(Packed::CLAIMED, Some(view.seen)), None)
+                });
+                if let Some(Some(idle)) = idle {
+                    return Some(Claim {
+                        table: self,
+                        index,
+                        idle,
+                    });
+                }
+            }
         }
+        None
     }
 
     /// Runs the key's first operation on a private word, and publishes the result with one swap.
     /// So no thread ever sees the slot idle under its new key and takes it away again.
-    pub(super) fn move_in<T>(
+    #[inline]
+    fn move_in<T>(
         &self,
-        index: usize,
+        mut claim: Claim<'_>,
         key: u64,
         operation: &mut impl FnMut(Gate<'_>) -> Option<T>,
     ) -> Option<T> {
-        let mut claim = Claim {
-            idle: self.claim(index)?,
-            table: self,
-            index,
-        };
+        let index = claim.index;
         let slot = self.slot(index, key);
         self.key_at(index).store(key, Release);
         if self.has_other_slot(key, Some(index)) {
@@ -158,7 +166,7 @@ impl Table {
         inheritance.unwrap_or(Inheritance::Unmovable)
     }
 
-    pub(super) fn overflow<T>(
+    fn overflow<T>(
         &self,
         key: u64,
         operation: &mut impl FnMut(Gate<'_>) -> Option<T>,

@@ -2,13 +2,14 @@
 
 mod claim;
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::hint::select_unpredictable;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 use crate::algorithm::Request;
 use crate::decision::Decision;
 use crate::error::{Error, bail};
 use crate::gate::{Gate, STIR, Shared, Tenancy};
-use crate::state::{Miss, Packed, Step, Word};
+use crate::state::{Miss, Step, Word};
 use crate::sync::{AtomicU64, Latch};
 use crate::terms::{MAX_BYTES, Under};
 use crate::view::Intent;
@@ -22,9 +23,9 @@ const BYTES_A_KEY: u64 = 32;
 /// With its account, a stripe takes one of those bytes.
 const KEYS_A_STRIPE: usize = 32;
 
-/// Never used. A key is never placed in a later row while an earlier one has such a slot.
+/// Never used. A key takes the first such slot on its way, so none lives beyond one.
 const VACANT: u64 = 0;
-/// Left by a claim that was given up.
+/// Free only to a claim.
 const NOBODY: u64 = 1;
 
 #[derive(Default)]
@@ -83,7 +84,7 @@ impl Table {
     /// Stirred one-to-one, because fast hashers leave runs of keys in a pattern that crowds rows.
     #[inline]
     pub fn fingerprint(hash: u64) -> u64 {
-        (hash ^ hash >> 32).wrapping_mul(STIR).max(NOBODY + 1)
+        (hash ^ hash >> 32).wrapping_mul(STIR) | (NOBODY + 1)
     }
 
     #[inline(always)]
@@ -91,24 +92,30 @@ impl Table {
         ((u128::from(key) * self.rows.len() as u128) >> 64) as usize
     }
 
-    #[inline]
+    #[inline(always)]
     fn probes(&self, key: u64) -> impl Iterator<Item = usize> + Clone {
-        let rows = self.rows.len();
+        let (rows, mut row) = (self.rows.len(), self.home(key));
         let stride = 1 + ((u64::from((key >> 5) as u32) * (rows as u64 - 1)) >> 32) as usize;
-        let next =
-            move |&row: &usize| Some((row + stride).checked_sub(rows).unwrap_or(row + stride));
-        std::iter::successors(Some(self.home(key)), next).take(PROBES)
+        (0..PROBES).map(move |_| {
+            let next = (row + stride).checked_sub(rows).unwrap_or(row + stride);
+            std::mem::replace(&mut row, next)
+        })
     }
 
     #[inline(always)]
     fn slot(&self, index: usize, key: u64) -> Gate<'_> {
-        let (row, place) = (&self.rows[index / WIDTH], index % WIDTH);
+        self.slot_at(index / WIDTH, index % WIDTH, key)
+    }
+
+    #[inline(always)]
+    fn slot_at(&self, row: usize, place: usize, key: u64) -> Gate<'_> {
+        let (index, row) = (row * WIDTH + place, &self.rows[row]);
         Gate {
             shared: &self.shared,
             word: &row.words[place],
             index,
             key,
-            tenancy: Tenancy::Slot(&row.keys[place]),
+            tenancy: Tenancy::Slot(&row.keys[place], key),
         }
     }
 
@@ -127,40 +134,48 @@ impl Table {
         }
     }
 
-    /// The usual decision, for a key that has a slot.
+    /// The usual decision, for a key that has a slot or finds a vacant one.
     #[inline(always)]
-    pub fn attempt(&self, key: u64, terms: Under<'_>, request: Request) -> Result<Decision, Miss> {
-        let index = self
-            .in_row(self.home(key), key)
-            .or_else(|| self.away_from_home(key))
-            .ok_or(Miss::Unusual)?;
-        let gate = self.slot(index, key);
-        gate.attempt(terms, request).and_then(|decision| {
-            if gate.is_tenant() {
-                Ok(decision)
-            } else {
-                Err(Miss::Unusual)
-            }
-        })
+    pub fn attempt(
+        &self,
+        key: u64,
+        terms: Under<'_>,
+        request: Request,
+        intent: Intent,
+    ) -> Result<Decision, Miss> {
+        let (row, place) = match self.at_home(key) {
+            Some(found) => found,
+            None => self
+                .away_from_home(key, intent)
+                .map(|index| (index / WIDTH, index % WIDTH))?,
+        };
+        let gate = self.slot_at(row, place, key);
+        let decision = gate.attempt(terms, request, intent)?;
+        if gate.is_tenant() {
+            Ok(decision)
+        } else {
+            Err(Miss::Unusual)
+        }
     }
 
     #[inline(always)]
-    fn in_row(&self, row: usize, key: u64) -> Option<usize> {
-        // Summed, because a branch on which slot it is would be mispredicted.
-        let is_at =
-            |place: usize| usize::from(self.rows[row].keys[place].load(Relaxed) == key) << place;
-        let matches: usize = (0..WIDTH).map(is_at).sum();
-        (matches != 0).then(|| row * WIDTH + matches.trailing_zeros() as usize % WIDTH)
+    fn at_home(&self, key: u64) -> Option<(usize, usize)> {
+        let home = self.home(key);
+        // A branch on which slot it is would be mispredicted.
+        let pick = |place, (other, found): (usize, &AtomicU64)| {
+            select_unpredictable(found.load(Relaxed) == key, other, place)
+        };
+        let place = self.rows[home].keys.iter().enumerate().fold(WIDTH, pick);
+        (place < WIDTH).then_some((home, place))
     }
 
-    /// Looks one row further, which is as far as all but one key in a hundred go.
     #[cold]
-    fn away_from_home(&self, key: u64) -> Option<usize> {
-        let is_full = self
-            .key_at(self.home(key) * WIDTH + WIDTH - 1)
-            .load(Relaxed)
-            != VACANT;
-        self.in_row(self.probes(key).nth(1).filter(|_| is_full)?, key)
+    fn away_from_home(&self, key: u64, intent: Intent) -> Result<usize, Miss> {
+        match self.locate(key, intent) {
+            Search::Found(index) => Ok(index),
+            Search::Vacant(_) => Err(Miss::Unusual),
+            Search::Full => Err(Miss::NoSlot),
+        }
     }
 
     /// Runs `operation` on the key's word, and again if that turns out to be the wrong one.
@@ -172,19 +187,21 @@ impl Table {
         mut operation: impl FnMut(Gate<'_>) -> Option<T>,
     ) -> T {
         loop {
-            let outcome = match (self.search(key, |_| true), intent) {
+            let outcome = match self.locate(key, intent) {
                 // A thread that stalled can win its swap on a slot that has changed hands and
                 // come back to the same value, and must then charge its own key still.
-                (Search::Found(index), _) => {
+                Search::Found(index) => {
                     let gate = self.slot(index, key);
                     operation(gate).filter(|_| intent == Intent::Peek || gate.is_tenant())
                 }
-                (_, Intent::Peek) => operation(self.stripe(self.shared.ledger.stripe(key), key)),
-                (Search::Vacant(index), _) => self.move_in(index, key, &mut operation),
-                (Search::Full, _) => match self.find_idle(key) {
-                    Some(index) => self.move_in(index, key, &mut operation),
-                    None => self.overflow(key, &mut operation),
-                },
+                Search::Vacant(index) => operation(Gate {
+                    key,
+                    ..self.slot(index, VACANT)
+                }),
+                Search::Full if intent == Intent::Peek => {
+                    operation(self.stripe(self.shared.ledger.stripe(key), key))
+                }
+                Search::Full => self.without_slot(key, &mut operation),
             };
             if let Some(outcome) = outcome {
                 return outcome;
@@ -192,14 +209,36 @@ impl Table {
         }
     }
 
-    /// Looks for the key, passing over each claim for it that `pass` agrees to.
+    /// Gives the key the vacant slot that it finds, if the intent is to take. Threads with the
+    /// same key come to the same one, so this needs no claim.
     #[inline]
+    fn locate(&self, key: u64, intent: Intent) -> Search {
+        loop {
+            match self.search(key, |_| true) {
+                Search::Vacant(index) if intent == Intent::Take => {
+                    if self
+                        .key_at(index)
+                        .compare_exchange(VACANT, key, AcqRel, Acquire)
+                        .is_ok()
+                    {
+                        return Search::Found(index);
+                    }
+                }
+                search => return search,
+            }
+        }
+    }
+
+    /// Looks for the key, passing over each claim for it that `pass` agrees to.
+    #[inline(always)]
     fn search(&self, key: u64, pass: impl Fn(usize) -> bool) -> Search {
         for at in self.probes(key) {
-            let (row, mut vacant) = (&self.rows[at], None);
+            let row = &self.rows[at];
             for place in 0..WIDTH {
-                let index = at * WIDTH + place;
-                let found = row.keys[place].load(Acquire);
+                let (index, found) = (at * WIDTH + place, row.keys[place].load(Acquire));
+                if found == VACANT {
+                    return Search::Vacant(index);
+                }
                 // The second look at the key is for a claim that ended between the first and the word.
                 if found == key
                     && !(row.words[place].load().is_claimed() && pass(index))
@@ -207,27 +246,17 @@ impl Table {
                 {
                     return Search::Found(index);
                 }
-                if found == VACANT && vacant.is_none() {
-                    vacant = self.vacancy(index).map(|_| index);
-                }
-            }
-            if let Some(index) = vacant {
-                return Search::Vacant(index);
             }
         }
         Search::Full
     }
 
-    /// The word of a slot that was never used. A claim writes a key before it ends, so the word
-    /// must be read first.
-    #[inline]
-    fn vacancy(&self, index: usize) -> Option<Packed> {
-        let seen = self.slot(index, VACANT).word.load();
-        (!seen.is_claimed() && self.key_at(index).load(Acquire) == VACANT).then_some(seen)
-    }
-
+    /// Leaves no slot vacant, so that every key starts from its stripe.
     pub fn lower_all_to(&self, remaining: u64) {
         self.has_overflowed.set();
+        for key in self.rows.iter().flat_map(|row| &row.keys) {
+            _ = key.compare_exchange(VACANT, NOBODY, Relaxed, Relaxed);
+        }
         self.stripes()
             .for_each(|stripe| _ = stripe.update(|view| view.lower_to(remaining)));
     }
@@ -251,14 +280,8 @@ impl Table {
 
     pub fn live_keys(&self) -> usize {
         let is_live = |gate: &Gate<'_>| {
-            let look = |view: crate::view::View<'_>| {
-                if view.drop_finished_hold() {
-                    Step::Again
-                } else {
-                    Step::Leave(!view.is_idle())
-                }
-            };
-            gate.key > NOBODY && gate.update(look) == Some(true)
+            gate.key > NOBODY
+                && gate.update(|view| view.when_idle(Step::Leave(false), true)) == Some(true)
         };
         self.slots().filter(is_live).count()
     }
