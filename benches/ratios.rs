@@ -39,7 +39,7 @@ fn main() {
         for (index, contender) in work.contenders.iter().enumerate() {
             let nanos = median(rounds.iter().map(|round| round[index]).collect());
             let speed = median(rounds.iter().map(|round| round[0] / round[index]).collect());
-            println!("  {:<36}{nanos:>9.1} ns {speed:>7.2}x", contender.name);
+            println!("  {:<36}{nanos:>11.1} ns {speed:>7.2}x", contender.name);
         }
     }
 }

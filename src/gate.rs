@@ -104,13 +104,17 @@ impl<'a> Gate<'a> {
 
     /// One try at the usual decision, in straight code for the caller to inline. Anything else
     /// is left to [`Self::update`].
+    ///
+    /// Each algorithm gets its own swap and its own copy of `finish`. Answers that met before
+    /// that would go through memory, and reading one back costs as much as deciding.
     #[inline(always)]
-    pub fn attempt(
+    pub fn attempt<T>(
         self,
         (terms, generation): Under<'_>,
         request: Request,
         intent: Intent,
-    ) -> Result<Decision, Miss> {
+        finish: &mut impl FnMut(Decision) -> T,
+    ) -> Result<T, Miss> {
         let seen = self.word.load();
         if !seen.is_plain(generation) || !self.is_tenant() {
             let is_changed = seen.generation() != generation && seen.is_plain(seen.generation());
@@ -120,52 +124,26 @@ impl<'a> Gate<'a> {
                 Miss::Unusual
             });
         }
-        // Matched out here so that each algorithm gets its own swap, and keeps its answer in registers.
+        macro_rules! attempt {
+            ($apply:ident, $rule:ident) => {{
+                let view = self.view(terms, seen, self.shared.clock.read());
+                let step = view.doubt(view.$apply($rule, request, intent));
+                match self.word.carry_out(seen, view.now, step) {
+                    // A thread that stalled can win its swap on a slot that has changed hands
+                    // and come back to the same value, and must then charge its own key still.
+                    Ok(_) if !self.is_tenant() => Err(Miss::Unusual),
+                    Ok(decision) => Ok(finish(decision)),
+                    Err(miss) => Err(miss),
+                }
+            }};
+        }
         match &terms.rule {
-            Rule::Bucket(rule) => self.attempt_by(
-                terms,
-                seen,
-                #[inline(always)]
-                |view| view.apply_on_word(rule, request, intent),
-            ),
-            Rule::FixedWindow(rule) => self.attempt_by(
-                terms,
-                seen,
-                #[inline(always)]
-                |view| view.apply_on_word(rule, request, intent),
-            ),
-            Rule::SlidingWindow(rule) => self.attempt_by(
-                terms,
-                seen,
-                #[inline(always)]
-                |view| view.apply_on_word(rule, request, intent),
-            ),
-            Rule::Log(rule) => self.attempt_by(
-                terms,
-                seen,
-                #[inline(always)]
-                |view| view.apply_on_ring(rule, request, intent),
-            ),
+            Rule::Bucket(bucket) => attempt!(apply_on_word, bucket),
+            Rule::FixedWindow(window) => attempt!(apply_on_word, window),
+            Rule::SlidingWindow(window) => attempt!(apply_on_word, window),
+            Rule::Log(log) => attempt!(apply_on_ring, log),
             Rule::Unlimited | Rule::Blocked => Err(Miss::Unusual),
         }
-    }
-
-    #[inline(always)]
-    fn attempt_by(
-        self,
-        terms: &Terms,
-        seen: Packed,
-        step: impl FnOnce(View<'_>) -> Step<Decision>,
-    ) -> Result<Decision, Miss> {
-        self.word.attempt(
-            &self.shared.clock,
-            seen,
-            #[inline(always)]
-            |seen, now| {
-                let view = self.view(terms, seen, now);
-                view.doubt(step(view))
-            },
-        )
     }
 
     /// Runs `step` in the CAS loop. `None` means that the slot has gone to another key.

@@ -1,5 +1,6 @@
 //! Every operation on one limit, whether that is a whole limiter or a key's.
 
+use std::convert::identity;
 use std::hint::black_box;
 
 use crate::algorithm::{Refund, Request};
@@ -62,12 +63,12 @@ impl<'a> Limit<'a> {
 
     #[inline(always)]
     pub fn reserve(self, request: Request) -> Decision {
-        self.decide(request, Intent::Take)
+        self.decide(request, Intent::Take, identity)
     }
 
     #[inline(always)]
     pub fn peek(self, cost: u64) -> Decision {
-        self.decide(Request::now(cost), Intent::Peek)
+        self.decide(Request::now(cost), Intent::Peek, identity)
     }
 
     #[inline(always)]
@@ -75,13 +76,37 @@ impl<'a> Limit<'a> {
         self.peek(0).map_or(0, |grant| grant.remaining())
     }
 
+    /// Hands the answer to `finish`, which is quicker than looking at it afterwards.
     #[inline(always)]
-    fn decide(self, request: Request, intent: Intent) -> Decision {
-        match self.attempt(self.shared().charter.first(), request, intent) {
-            Ok(decision) => decision,
+    pub fn decide<T>(
+        self,
+        request: Request,
+        intent: Intent,
+        mut finish: impl FnMut(Decision) -> T,
+    ) -> T {
+        match self.attempt(self.shared().charter.first(), request, intent, &mut finish) {
+            Ok(outcome) => outcome,
             // Hidden, or the call writes straight into the answer, which then has to be built
             // in memory on the fast path too.
-            Err(miss) => black_box(self.copied().retry(request, intent, miss)),
+            Err(miss) => finish(black_box(self.copied().retry(request, intent, miss))),
+        }
+    }
+
+    #[inline(always)]
+    fn attempt<T>(
+        self,
+        terms: Under<'_>,
+        request: Request,
+        intent: Intent,
+        finish: &mut impl FnMut(Decision) -> T,
+    ) -> Result<T, Miss> {
+        match self {
+            Self::Whole(shared, word) => {
+                whole(shared, word).attempt(terms, request, intent, finish)
+            }
+            Self::Key(table, key) => table
+                .gate(key, intent)?
+                .attempt(terms, request, intent, finish),
         }
     }
 
@@ -93,17 +118,9 @@ impl<'a> Limit<'a> {
             self.shared().charter.first(),
             Request::now(cost),
             Intent::Take,
+            &mut Result::ok,
         )
         .ok()?
-        .ok()
-    }
-
-    #[inline(always)]
-    fn attempt(self, terms: Under<'_>, request: Request, intent: Intent) -> Result<Decision, Miss> {
-        match self {
-            Self::Whole(shared, word) => whole(shared, word).attempt(terms, request, intent),
-            Self::Key(table, key) => table.attempt(key, terms, request, intent),
-        }
     }
 
     #[cold]
@@ -113,7 +130,7 @@ impl<'a> Limit<'a> {
         if miss != Miss::Changed {
             return self.retry_under(latest.terms().under(), request, intent, miss);
         }
-        match self.attempt(latest.terms().under(), request, intent) {
+        match self.attempt(latest.terms().under(), request, intent, &mut identity) {
             Ok(decision) => decision,
             Err(miss) => self.retry_under(latest.terms().under(), request, intent, miss),
         }
@@ -132,7 +149,7 @@ impl<'a> Limit<'a> {
         while let Miss::LostAt(now) = miss {
             backoff.after_loss(now);
             // Hidden, or the compiler would first spill every rule's parameters for the loop.
-            match self.attempt(black_box(terms), request, Intent::Take) {
+            match self.attempt(black_box(terms), request, Intent::Take, &mut identity) {
                 Ok(decision) => return decision,
                 Err(next) => miss = next,
             }
@@ -300,7 +317,8 @@ fn whole<'a>(shared: &'a Shared, word: &'a Word) -> Gate<'a> {
 /// As a rule a key's first call is a usual one on its new word.
 #[inline(never)]
 fn first_call(gate: Gate<'_>, terms: Under<'_>, request: Request) -> Option<Decision> {
-    gate.attempt(terms, request, Intent::Take).ok()
+    gate.attempt(terms, request, Intent::Take, &mut identity)
+        .ok()
 }
 
 /// The step of any decision. If it `may_doubt`, a very brief refusal gets one more look.

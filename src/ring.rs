@@ -36,7 +36,7 @@ impl<'a> Ring<'a> {
     }
 
     /// `pairs` were zeroed when they were made, and are as many as [`Self::pairs`] said.
-    #[inline]
+    #[inline(always)]
     pub fn new(pairs: &'a [Pair]) -> Self {
         match pairs {
             [anchors, [cursor, _], slots @ ..] if !slots.is_empty() => Self {
@@ -48,12 +48,12 @@ impl<'a> Ring<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn slot(&self, place: u64) -> &Pair {
         &self.slots[place as usize & (self.slots.len() - 1)]
     }
 
-    #[inline]
+    #[inline(always)]
     fn anchor_of(&self, place: u64) -> &AtomicU64 {
         &self.anchors[place as usize % 2]
     }
@@ -133,7 +133,7 @@ fn advance(word: &AtomicU64, to: u64) {
 }
 
 impl History for Ring<'_> {
-    #[inline]
+    #[inline(always)]
     fn entry(&self, place: u64) -> Entry {
         let [expiry, total] = self.slot(place);
         Entry {
@@ -142,12 +142,12 @@ impl History for Ring<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn anchor(&self, place: u64) -> u64 {
         self.anchor_of(place).load(Acquire)
     }
 
-    #[inline]
+    #[inline(always)]
     fn cursor(&self) -> u64 {
         self.cursor.load(Relaxed)
     }

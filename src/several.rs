@@ -6,6 +6,7 @@ use std::time::Duration;
 use crate::algorithm::Request;
 use crate::decision::{Decision, Denied, Grant};
 use crate::limit::Limit;
+use crate::view::Intent;
 
 /// A cost on one limit, from [`Limiter::charge`](crate::Limiter::charge) or
 /// [`KeyedLimiter::charge`](crate::KeyedLimiter::charge). Nothing is taken until it is given to
@@ -26,12 +27,18 @@ impl Charge<'_> {
     /// This and the next are out of line, and pass only what is needed of a large answer.
     #[inline(never)]
     fn refusal(&self) -> Option<Denied> {
-        self.limit.peek(self.cost).err()
+        self.limit
+            .decide(Request::now(self.cost), Intent::Peek, Result::err)
     }
 
     #[inline(never)]
     fn take_into(&self, grant: &mut Option<Grant>) -> Result<(), Denied> {
-        self.take().map(|taken| *grant = Some(taken))
+        self.limit.decide(
+            Request::now(self.cost),
+            Intent::Take,
+            #[inline(always)]
+            |decision| decision.map(|taken| *grant = Some(taken)),
+        )
     }
 }
 

@@ -153,17 +153,12 @@ impl Word {
         self.0.store(next.0, Release);
     }
 
-    /// Reads the clock after the word. The other way round, a thread that stalled between the
-    /// two would judge a new state by an old time, and could take it for the past.
+    /// Takes a step that was worked out from `seen`, and from a reading taken after that. The
+    /// other way round, a thread that stalled between the two would judge a new state by an old
+    /// time, and could take it for the past.
     #[inline(always)]
-    pub fn attempt<T>(
-        &self,
-        clock: &Clock,
-        seen: Packed,
-        step: impl FnOnce(Packed, Nanos) -> Step<T>,
-    ) -> Result<T, Miss> {
-        let now = clock.read();
-        match step(seen, now) {
+    pub fn carry_out<T>(&self, seen: Packed, now: Nanos, step: Step<T>) -> Result<T, Miss> {
+        match step {
             Step::Leave(outcome) => Ok(outcome),
             Step::Swap(next, outcome) if self.swap(seen, next) => Ok(outcome),
             Step::Swap(..) | Step::Lost => Err(Miss::LostAt(now)),
@@ -176,7 +171,8 @@ impl Word {
     pub fn update<T>(&self, clock: &Clock, mut step: impl FnMut(Packed, Nanos) -> Step<T>) -> T {
         let mut backoff = Backoff::default();
         loop {
-            match self.attempt(clock, self.load(), &mut step) {
+            let (seen, now) = (self.load(), clock.read());
+            match self.carry_out(seen, now, step(seen, now)) {
                 Ok(outcome) => return outcome,
                 Err(Miss::LostAt(now)) => backoff.after_loss(now),
                 Err(_) => {}

@@ -95,7 +95,7 @@ impl Terms {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn ring(&self, index: usize) -> Ring<'_> {
         Ring::new(&self.rings[index * self.ring_pairs..][..self.ring_pairs])
     }

@@ -21,7 +21,7 @@ impl Nanos {
     }
 
     /// Zero if `earlier` is not earlier.
-    #[inline]
+    #[inline(always)]
     pub fn since(self, earlier: Self) -> Self {
         Self(self.0.saturating_sub(earlier.0))
     }
@@ -88,7 +88,7 @@ impl Pace {
     }
 
     /// Rounds down, and wraps at 2⁶⁴.
-    #[inline]
+    #[inline(always)]
     pub fn units_in(self, time: Nanos) -> u64 {
         (self.0.get().wrapping_mul(time.0.into()) >> 64) as u64
     }
@@ -134,7 +134,7 @@ impl Grid {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn locate(self, time: Nanos) -> Moment {
         let nanos = u128::from(time.0);
         let (high, low) = (self.ticks_per_nano >> 64, self.ticks_per_nano as u64);
@@ -153,7 +153,7 @@ impl Grid {
     }
 
     /// The first reading that lies in `tick`.
-    #[inline]
+    #[inline(always)]
     pub fn start_of(self, tick: u64) -> Nanos {
         let nanos = self.nanos_per_tick.wrapping_mul(tick.into());
         Nanos((nanos.wrapping_add(u64::MAX.into()) >> 64) as u64)

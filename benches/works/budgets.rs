@@ -19,23 +19,6 @@ fn timed(
     )
 }
 
-#[cfg(feature = "tokio")]
-fn awaited(text: &'static str) -> Contender {
-    let time = move |calls| {
-        let (limiter, start) = (limiter(text), std::time::Instant::now());
-        futures::executor::block_on(async {
-            for _ in 0..calls {
-                assert!(std::hint::black_box(&limiter).acquire(1).await.is_ok());
-            }
-        });
-        start.elapsed()
-    };
-    Contender {
-        name: "acquire".into(),
-        time: Box::new(time),
-    }
-}
-
 fn operations(text: &'static str) -> Work {
     let load = Load::admit(1);
 
@@ -56,8 +39,11 @@ fn operations(text: &'static str) -> Work {
                 limiter.acquire_blocking(1).is_ok()
             }),
             #[cfg(feature = "tokio")]
-            awaited(text),
+            timed(text, "acquire", |limiter| {
+                super::at_once(limiter.acquire(1)).is_ok()
+            }),
             timed(text, "peek", |limiter| limiter.peek(1).is_ok()),
+            timed(text, "available", |limiter| limiter.available() > 0),
             timed(text, "take_up_to", |limiter| limiter.take_up_to(2).is_ok()),
             timed(text, "try_acquire and refund", |limiter| {
                 limiter

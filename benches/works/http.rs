@@ -1,34 +1,40 @@
 //! The layer against tower_governor, round a service that does nothing. The time of the bare
 //! service is to be taken off both.
 
+use std::cell::LazyCell;
 use std::convert::Infallible;
+use std::future::{Ready, ready};
+use std::hint::black_box;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::body::Body;
 use axum::extract::ConnectInfo;
 use axum::http::{Request, Response};
-use futures::FutureExt;
-use tickgate::http::RateLimitLayer;
-use tower::{Layer, Service};
+use tickgate::http::{Limit, RateLimitLayer};
+use tickgate::{Limiter, Policy, Rate};
+use tower::{Layer, Service, service_fn};
 use tower_governor::GovernorLayer;
 use tower_governor::governor::GovernorConfigBuilder;
 
-use super::{Contender, Work};
+use super::{Contender, Work, at_once};
 
 const CLIENTS: u64 = 1000;
 
-fn contender<S>(name: &str, status: u16, service: S) -> Contender
+/// The service is built when first timed.
+fn contender<S>(name: &str, status: u16, build: impl FnOnce() -> S + 'static) -> Contender
 where
     S: Service<Request<Body>, Response = Response<Body>, Error = Infallible> + Clone + 'static,
 {
+    let service = LazyCell::new(build);
     let time = move |calls| {
         let mut service = service.clone();
         let mut call = |number: u64| {
             let mut request = Request::new(Body::empty());
             let peer = SocketAddr::from((((number % CLIENTS) as u32).to_be_bytes(), 1));
             request.extensions_mut().insert(ConnectInfo(peer));
-            std::hint::black_box(service.call(request).now_or_never().unwrap().unwrap()).status()
+            black_box(at_once(service.call(request)).unwrap()).status()
         };
         (0..CLIENTS).for_each(|number| _ = call(number));
         let start = Instant::now();
@@ -41,44 +47,56 @@ where
     }
 }
 
+fn nothing(request: Request<Body>) -> Ready<Result<Response<Body>, Infallible>> {
+    black_box(request);
+    ready(Ok(Response::new(Body::empty())))
+}
+
+pub fn global(admits: bool, limiter: impl FnOnce() -> Limiter + 'static) -> Contender {
+    let build = || {
+        RateLimitLayer::new(Limit::global(Arc::new(limiter())))
+            .standard_headers(false)
+            .layer(service_fn(nothing))
+    };
+    contender(
+        "a request through the layer",
+        if admits { 200 } else { 429 },
+        build,
+    )
+}
+
 pub fn works() -> Vec<Work> {
-    let app = tower::service_fn(|request| {
-        std::hint::black_box(request);
-        std::future::ready(Ok(Response::new(Body::empty())))
-    });
+    let app = service_fn(nothing);
     let work = |(name, status, period, burst): (&str, u16, u64, u32)| {
         let period = Duration::from_secs(period);
-        let mut config = GovernorConfigBuilder::default();
-        config.period(period).burst_size(burst);
-        let ours = || {
-            RateLimitLayer::per_client(
-                tickgate::Policy::token_bucket(tickgate::Rate::new(1, period), burst.into())
-                    .unwrap(),
-            )
+        let config = move || {
+            let mut config = GovernorConfigBuilder::default();
+            config.period(period).burst_size(burst);
+            config
         };
+        let policy = Policy::token_bucket(Rate::new(1, period), burst.into()).unwrap();
+        let ours = move || RateLimitLayer::per_client(policy);
+        let quiet = move || ours().standard_headers(false);
         let contenders = vec![
-            contender("the bare service", 200, app),
-            contender(
-                "tower_governor",
-                status,
-                GovernorLayer::new(config.finish().unwrap()).layer(app),
-            ),
-            contender(
-                "tickgate, no quota headers",
-                status,
-                ours().standard_headers(false).layer(app),
-            ),
-            contender(
-                "tower_governor, X-RateLimit",
-                status,
-                GovernorLayer::new(config.use_headers().finish().unwrap()).layer(app),
-            ),
-            contender(
-                "tickgate, X-RateLimit",
-                status,
-                ours().standard_headers(false).x_headers(true).layer(app),
-            ),
-            contender("tickgate, RateLimit (default)", status, ours().layer(app)),
+            contender("the bare service", 200, move || app),
+            contender("tower_governor", status, move || {
+                GovernorLayer::new(config().finish().unwrap()).layer(app)
+            }),
+            contender("tickgate, no quota headers", status, move || {
+                quiet().layer(app)
+            }),
+            contender("tower_governor, X-RateLimit", status, move || {
+                GovernorLayer::new(config().use_headers().finish().unwrap()).layer(app)
+            }),
+            contender("tickgate, X-RateLimit", status, move || {
+                quiet().x_headers(true).layer(app)
+            }),
+            contender("tickgate, RateLimit (default)", status, move || {
+                ours().layer(app)
+            }),
+            contender("tickgate, two limits, no headers", status, move || {
+                quiet().and(Limit::global(policy)).layer(app)
+            }),
         ];
         Work {
             name: format!("layer {name}"),

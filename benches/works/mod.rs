@@ -5,6 +5,7 @@ mod exact;
 #[cfg(feature = "tower")]
 mod http;
 mod keyed;
+mod matrix;
 pub mod peers;
 mod sharded;
 
@@ -32,6 +33,7 @@ pub fn all() -> Vec<Work> {
         sharded::works(),
         keyed::works(),
         budgets::works(),
+        matrix::works(),
         #[cfg(feature = "tower")]
         http::works(),
     ]
@@ -42,6 +44,13 @@ pub fn all() -> Vec<Work> {
 
 pub fn limiter(text: &str) -> Limiter {
     Limiter::with_clock(text.parse().unwrap(), Clock::monotonic())
+}
+
+/// The output of a future that needs no wait.
+#[cfg(feature = "tokio")]
+#[inline(always)]
+fn at_once<F: Future>(future: F) -> F::Output {
+    futures::FutureExt::now_or_never(future).expect("it had to wait")
 }
 
 /// 1, 2, 4 and so on, up to the number of cores.

@@ -172,26 +172,30 @@ impl<H: History> LogOver<'_, H> {
     /// `guess` and one fewer, which in steady traffic is the answer, and then bisects.
     #[inline(always)]
     fn run(&self, held: &Held, most: u64, guess: u64, test: impl Fn(Entry) -> bool) -> u64 {
-        let passes = |count: u64| count == 0 || test(self.entry(held, count - 1));
-        let (mut low, mut high) = if !passes(guess) {
-            if passes(guess - 1) {
+        let (mut low, mut high) = if !self.passes(held, guess, &test) {
+            if self.passes(held, guess - 1, &test) {
                 return guess - 1;
             }
             (0, guess - 1)
-        } else if guess == most || !passes(guess + 1) {
+        } else if guess == most || !self.passes(held, guess + 1, &test) {
             return guess;
         } else {
             (guess + 1, most)
         };
         while low < high {
             let middle = high - (high - low) / 2;
-            if passes(middle) {
+            if self.passes(held, middle, &test) {
                 low = middle;
             } else {
                 high = middle - 1;
             }
         }
         low
+    }
+
+    #[inline(always)]
+    fn passes(&self, held: &Held, count: u64, test: impl Fn(Entry) -> bool) -> bool {
+        count == 0 || test(self.entry(held, count - 1))
     }
 
     #[inline(always)]

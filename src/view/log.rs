@@ -3,8 +3,11 @@
 use super::{Intent, View};
 use crate::algorithm::{Algorithm, Held, Log, LogOver, Refund, Request, Standing, Verdict};
 use crate::decision::Decision;
+use crate::gate::Gate;
 use crate::ring::Ring;
-use crate::state::Step;
+use crate::state::{Generation, Step, Word};
+use crate::terms::Terms;
+use crate::time::Nanos;
 
 impl<'a> View<'a> {
     #[inline(always)]
@@ -46,24 +49,24 @@ impl<'a> View<'a> {
         self.gate.word.load() != self.seen
     }
 
-    /// After a swap that may have met the same word over a fuller log. Such a call stays charged,
-    /// and stands only if the log has room for it as of its reading.
-    #[cold]
-    fn may_be_over(mut self, rule: &Log) -> bool {
-        if !self.gate.shared.ledger.is_open() {
-            return false;
-        }
-        let generation = self.seen.generation();
-        loop {
-            self.seen = self.gate.word.load();
-            if self.seen.is_claimed() || self.seen.generation() != generation {
-                return true;
-            }
-            let (_, log, held) = self.unpack_log(rule);
-            if !self.has_moved() && !log.has_come_round(held) {
-                return !log.is_within(held);
-            }
-        }
+    /// After a swap that may have met the same word over a fuller log.
+    #[inline(always)]
+    fn may_be_over(self, rule: &Log) -> bool {
+        let Gate {
+            shared,
+            word,
+            index,
+            ..
+        } = self.gate;
+        shared.ledger.is_open()
+            && !has_room(
+                rule,
+                self.terms,
+                index,
+                word,
+                self.seen.generation(),
+                self.now,
+            )
     }
 
     pub(super) fn standing_on_ring(self, rule: &Log) -> Option<Standing> {
@@ -91,5 +94,28 @@ impl<'a> View<'a> {
         }
         ring.release_all(release);
         Step::Leave(())
+    }
+}
+
+/// Whether a call that is already charged can stand, as of its reading.
+#[cold]
+fn has_room(
+    rule: &Log,
+    terms: &Terms,
+    index: usize,
+    word: &Word,
+    generation: Generation,
+    now: Nanos,
+) -> bool {
+    let log = rule.over(terms.ring(index));
+    loop {
+        let seen = word.load();
+        if seen.is_claimed() || seen.generation() != generation {
+            return false;
+        }
+        let held = log.unpack(seen.state(), now);
+        if word.load() == seen && !log.has_come_round(held) {
+            return log.is_within(held);
+        }
     }
 }

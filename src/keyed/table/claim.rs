@@ -51,6 +51,7 @@ impl Table {
 
     /// Starts at a place that changes from one time to the next, now and then past the first row.
     /// Otherwise keys that are idle between their calls would keep taking one slot from each other.
+    #[inline]
     fn claim(&self, key: u64) -> Option<Claim<'_>> {
         let words = self.rows[self.home(key)].words.iter();
         let chance = (words

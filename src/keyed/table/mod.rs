@@ -5,13 +5,11 @@ mod claim;
 use std::hint::select_unpredictable;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
-use crate::algorithm::Request;
-use crate::decision::Decision;
 use crate::error::{Error, bail};
 use crate::gate::{Gate, STIR, Shared, Tenancy};
 use crate::state::{Miss, Step, Word};
 use crate::sync::{AtomicU64, Latch};
-use crate::terms::{MAX_BYTES, Under};
+use crate::terms::MAX_BYTES;
 use crate::view::Intent;
 use crate::{Clock, Policy};
 
@@ -134,28 +132,16 @@ impl Table {
         }
     }
 
-    /// The usual decision, for a key that has a slot or finds a vacant one.
+    /// The key's slot, if it has one or can take a vacant one.
     #[inline(always)]
-    pub fn attempt(
-        &self,
-        key: u64,
-        terms: Under<'_>,
-        request: Request,
-        intent: Intent,
-    ) -> Result<Decision, Miss> {
+    pub fn gate(&self, key: u64, intent: Intent) -> Result<Gate<'_>, Miss> {
         let (row, place) = match self.at_home(key) {
             Some(found) => found,
             None => self
                 .away_from_home(key, intent)
                 .map(|index| (index / WIDTH, index % WIDTH))?,
         };
-        let gate = self.slot_at(row, place, key);
-        let decision = gate.attempt(terms, request, intent)?;
-        if gate.is_tenant() {
-            Ok(decision)
-        } else {
-            Err(Miss::Unusual)
-        }
+        Ok(self.slot_at(row, place, key))
     }
 
     #[inline(always)]
@@ -188,8 +174,7 @@ impl Table {
     ) -> T {
         loop {
             let outcome = match self.locate(key, intent) {
-                // A thread that stalled can win its swap on a slot that has changed hands and
-                // come back to the same value, and must then charge its own key still.
+                // Checked again for the reason given in `Gate::attempt`.
                 Search::Found(index) => {
                     let gate = self.slot(index, key);
                     operation(gate).filter(|_| intent == Intent::Peek || gate.is_tenant())
