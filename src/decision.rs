@@ -125,6 +125,12 @@ impl Denied {
             wait,
         }
     }
+    /// Whether waiting that long may be of use.
+    #[inline]
+    pub(crate) fn clears_within(&self, max_wait: Duration) -> bool {
+        self.retry_after().is_some_and(|wait| wait <= max_wait)
+    }
+
     /// The shortest wait after which the same call passes, if nobody else takes permits.
     /// `None` means never: the cost is more than the policy allows at once.
     #[inline]

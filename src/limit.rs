@@ -110,19 +110,6 @@ impl<'a> Limit<'a> {
         }
     }
 
-    /// The grant, if the usual decision gives one at the first try.
-    #[cfg(feature = "tokio")]
-    #[inline(always)]
-    pub fn attempt_first(self, cost: u64) -> Option<Grant> {
-        self.attempt(
-            self.shared().charter.first(),
-            Request::now(cost),
-            Intent::Take,
-            &mut Result::ok,
-        )
-        .ok()?
-    }
-
     #[cold]
     #[inline(never)]
     fn retry(self, request: Request, intent: Intent, miss: Miss) -> Decision {

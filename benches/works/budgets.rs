@@ -40,7 +40,7 @@ fn operations(text: &'static str) -> Work {
             }),
             #[cfg(feature = "tokio")]
             timed(text, "acquire", |limiter| {
-                super::at_once(limiter.acquire(1)).is_ok()
+                super::at_once(async { limiter.acquire(1).await.is_ok() })
             }),
             timed(text, "peek", |limiter| limiter.peek(1).is_ok()),
             timed(text, "available", |limiter| limiter.available() > 0),

@@ -89,7 +89,7 @@ fn one_limit(text: &'static str, admits: bool) -> Work {
             ),
             #[cfg(feature = "tokio")]
             load.contender("acquire_within", plain, move |limiter, _, _| {
-                super::at_once(limiter.acquire_within(COST, patience)).is_ok()
+                super::at_once(async { limiter.acquire_within(COST, patience).await.is_ok() })
             }),
             #[cfg(feature = "tower")]
             super::http::global(admits, plain),

@@ -50,7 +50,12 @@ pub fn limiter(text: &str) -> Limiter {
 #[cfg(feature = "tokio")]
 #[inline(always)]
 fn at_once<F: Future>(future: F) -> F::Output {
-    futures::FutureExt::now_or_never(future).expect("it had to wait")
+    use std::task::{Context, Poll, Waker};
+
+    match std::pin::pin!(future).poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(output) => output,
+        Poll::Pending => panic!("it had to wait"),
+    }
 }
 
 /// 1, 2, 4 and so on, up to the number of cores.

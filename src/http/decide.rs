@@ -168,7 +168,7 @@ impl Settings {
             && self.may_wait(refused)
         {
             report(Outcome::Delayed, self.limits[limit_of(refused)].name);
-            outcome = wait::on_tokio(&charges, &mut grants, refused, self.max_wait().into()).await;
+            outcome = wait::on_tokio(&charges, &mut grants, self.max_wait().into()).await;
         }
         if let Err(refused) = outcome {
             return self.refuse(limit_of(refused), refused.denied, quota);
@@ -219,10 +219,7 @@ impl Settings {
     }
 
     fn may_wait(&self, refused: Refused) -> bool {
-        !self.max_wait().is_zero()
-            && refused
-                .retry_after()
-                .is_some_and(|wait| wait <= self.max_wait())
+        !self.max_wait().is_zero() && refused.denied.clears_within(self.max_wait())
     }
 
     /// An admitted request is told of the limit that has the least left.

@@ -62,7 +62,7 @@ impl Policy {
     ///
     /// Up to 10¹¹ permits a second, and a burst of up to 10¹⁵ that refills within 10 years.
     pub fn token_bucket(rate: Rate, burst: u64) -> Result<Self, Error> {
-        check_bucket(rate, "burst", burst)?;
+        check_bucket(rate, "a burst", burst)?;
         Ok(Self(Kind::TokenBucket { rate, burst }))
     }
 
@@ -71,7 +71,7 @@ impl Policy {
     ///
     /// The range is the token bucket's.
     pub fn leaky_bucket(rate: Rate, capacity: u64) -> Result<Self, Error> {
-        check_bucket(rate, "capacity", capacity)?;
+        check_bucket(rate, "a capacity", capacity)?;
         Ok(Self(Kind::LeakyBucket { rate, capacity }))
     }
 
@@ -256,7 +256,7 @@ fn check_rate(rate: Rate) -> Result<(), Error> {
 
 fn check_bucket(rate: Rate, option: &str, size: u64) -> Result<(), Error> {
     check_rate(rate)?;
-    check_not_zero(&format!("a {option}"), size)?;
+    check_not_zero(option, size)?;
     let (amount, period) = (u128::from(rate.amount()), rate.period().as_nanos());
     if amount * u128::from(Nanos::SECOND.0) > u128::from(MAX_PER_SECOND) * period {
         bail!(
@@ -268,7 +268,7 @@ fn check_bucket(rate: Rate, option: &str, size: u64) -> Result<(), Error> {
     if u128::from(size) > most {
         bail!(
             "a bucket holds at most {MAX_BUCKET} permits and must turn over within 10 years; at \
-             {rate} write a {option} of at most {most}"
+             {rate} write {option} of at most {most}"
         );
     }
     Ok(())

@@ -1,34 +1,29 @@
+use std::hint::black_box;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use super::lone;
-use crate::decision::{Decision, Denied, Grant};
-use crate::limit::Limit;
-use crate::{Charge, Refused, all};
+use crate::algorithm::Request;
+use crate::decision::Decision;
+
+use crate::{Charge, all};
 
 /// The future of one charge. It is written out so that its first poll inlines like `try_acquire`,
 /// and the wait is boxed so that it is small and quick to make when there is none.
-pub(super) enum Acquire<'a> {
-    New(Charge<'a>, Duration),
-    Waiting(Pin<Box<dyn Future<Output = Decision> + Send + 'a>>),
+pub(super) struct Acquire<'a> {
+    charge: Charge<'a>,
+    max_wait: Duration,
+    wait: Option<Pin<Box<dyn Future<Output = Decision> + Send + 'a>>>,
 }
 
-impl Acquire<'_> {
-    #[cold]
-    #[inline(never)]
-    fn wait(&mut self, context: &mut Context<'_>) -> Poll<Decision> {
-        if let Self::New(charge, max_wait) = *self {
-            let denied = match charge.take() {
-                Ok(grant) => return Poll::Ready(Ok(grant)),
-                Err(denied) => denied,
-            };
-            let wait = all([charge]).wait(Refused { index: 0, denied }, max_wait);
-            *self = Self::Waiting(Box::pin(async { lone(wait.await) }));
-        }
-        match self {
-            Self::Waiting(wait) => wait.as_mut().poll(context),
-            Self::New(..) => unreachable!("only a refused charge waits"),
+impl<'a> Acquire<'a> {
+    #[inline(always)]
+    pub fn new(charge: Charge<'a>, max_wait: Duration) -> Self {
+        Self {
+            charge,
+            max_wait,
+            wait: None,
         }
     }
 }
@@ -38,42 +33,18 @@ impl Future for Acquire<'_> {
 
     #[inline(always)]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Decision> {
-        // Each field is read alone, and each answer rebuilt, so that none is copied through memory.
-        let decision = match &*self {
-            Self::New(
-                Charge {
-                    limit: Limit::Whole(shared, word),
-                    cost,
-                },
-                _,
-            ) => Limit::Whole(shared, word).attempt_first(*cost),
-            Self::New(
-                Charge {
-                    limit: Limit::Key(table, key),
-                    cost,
-                },
-                _,
-            ) => Limit::Key(table, *key).attempt_first(*cost),
-            Self::Waiting(_) => None,
-        };
-        match decision {
-            Some(grant) => Poll::Ready(Ok(grant)),
-            // Hidden for the reason given in `Limit::reserve`.
-            None => match std::hint::black_box(self.wait(context)) {
-                Poll::Ready(Ok(Grant {
-                    standing,
-                    delay,
-                    receipt,
-                })) => Poll::Ready(Ok(Grant {
-                    standing,
-                    delay,
-                    receipt,
-                })),
-                Poll::Ready(Err(Denied { standing, wait })) => {
-                    Poll::Ready(Err(Denied { standing, wait }))
-                }
-                Poll::Pending => Poll::Pending,
-            },
+        let (Charge { limit, cost }, max_wait) = (self.charge, self.max_wait);
+        if self.wait.is_none() {
+            match limit.reserve(Request::now(cost)) {
+                Ok(grant) => return Poll::Ready(Ok(grant)),
+                Err(denied) if !denied.clears_within(max_wait) => return Poll::Ready(Err(denied)),
+                Err(_) => {}
+            }
         }
+        let wait = self.wait.get_or_insert_with(|| {
+            Box::pin(async move { lone(all([Charge { limit, cost }]).wait(max_wait).await) })
+        });
+        // Hidden for the reason given in `Limit::decide`.
+        black_box(wait.as_mut().poll(context))
     }
 }

@@ -38,13 +38,16 @@ impl<const N: usize> All<'_, N> {
     ///
     /// As there, for any of the limits. None is charged then.
     pub fn acquire_blocking_within(self, max_wait: Duration) -> Result<[Grant; N], Refused> {
-        self.try_acquire()
-            .or_else(|refused| self.block(refused, max_wait))
+        match self.try_acquire() {
+            Err(refused) if refused.denied.clears_within(max_wait) => self.block(max_wait),
+            outcome => outcome,
+        }
     }
 
-    fn block(self, refused: Refused, max_wait: Duration) -> Result<[Grant; N], Refused> {
+    #[cold]
+    fn block(self, max_wait: Duration) -> Result<[Grant; N], Refused> {
         let mut grants = [const { None }; N];
-        sleep::blocking(&self.0, &mut grants, refused, max_wait.into())?;
+        sleep::blocking(&self.0, &mut grants, max_wait.into())?;
         Ok(unwrap_all(grants))
     }
 }
@@ -67,33 +70,28 @@ impl<const N: usize> All<'_, N> {
     /// As there, for any of the limits. None is charged then.
     pub async fn acquire_within(self, max_wait: Duration) -> Result<[Grant; N], Refused> {
         match self.try_acquire() {
-            Ok(grants) => Ok(grants),
-            Err(refused) => self.wait(refused, max_wait).await,
+            Err(refused) if refused.denied.clears_within(max_wait) => self.wait(max_wait).await,
+            outcome => outcome,
         }
     }
 
-    async fn wait(self, refused: Refused, max_wait: Duration) -> Result<[Grant; N], Refused> {
+    async fn wait(self, max_wait: Duration) -> Result<[Grant; N], Refused> {
         let mut grants = [const { None }; N];
-        sleep::on_tokio(&self.0, &mut grants, refused, max_wait.into()).await?;
+        sleep::on_tokio(&self.0, &mut grants, max_wait.into()).await?;
         Ok(unwrap_all(grants))
     }
 }
 
-impl<'a> Charge<'a> {
-    #[inline]
+impl Charge<'_> {
+    #[inline(always)]
     fn acquire_blocking(self, max_wait: Duration) -> Decision {
         match self.take() {
-            Ok(grant) => Ok(grant),
-            Err(denied) => std::hint::black_box(lone(
-                all([self]).block(Refused { index: 0, denied }, max_wait),
-            )),
+            // Hidden for the reason given in `Limit::decide`.
+            Err(denied) if denied.clears_within(max_wait) => {
+                std::hint::black_box(lone(all([self]).block(max_wait)))
+            }
+            decision => decision,
         }
-    }
-
-    #[cfg(feature = "tokio")]
-    #[inline(always)]
-    fn acquire(self, max_wait: Duration) -> acquire::Acquire<'a> {
-        acquire::Acquire::New(self, max_wait)
     }
 }
 
@@ -184,7 +182,7 @@ impl Limiter {
         cost: u64,
         max_wait: Duration,
     ) -> impl Future<Output = Result<Grant, Denied>> + Send + Unpin {
-        self.charge(cost).acquire(max_wait)
+        acquire::Acquire::new(self.charge(cost), max_wait)
     }
 }
 
@@ -261,6 +259,6 @@ impl<K: ?Sized, S: BuildHasher> KeyedLimiter<K, S> {
     where
         K: Borrow<Q>,
     {
-        self.charge(key, cost).acquire(max_wait)
+        acquire::Acquire::new(self.charge(key, cost), max_wait)
     }
 }

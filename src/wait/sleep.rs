@@ -17,15 +17,13 @@ impl Wake for Unpark {
     }
 }
 
-/// Waits for charges that were just `refused`, and fills `grants`.
-#[cold]
+/// Waits for charges that were just refused, and fills `grants`.
 pub(super) fn blocking(
     charges: &[Charge<'_>],
     grants: &mut [Option<Grant>],
-    refused: Refused,
     max_wait: Nanos,
 ) -> Result<(), Refused> {
-    let mut waiter = Waiter::new(charges, refused, max_wait)?;
+    let mut waiter = Waiter::new(charges, max_wait);
     let waker = Waker::from(Arc::new(Unpark(thread::current())));
     loop {
         match waiter.poll(&waker, grants) {
@@ -41,12 +39,11 @@ pub(super) fn blocking(
 pub(crate) async fn on_tokio(
     charges: &[Charge<'_>],
     grants: &mut [Option<Grant>],
-    refused: Refused,
     max_wait: Nanos,
 ) -> Result<(), Refused> {
     use std::task::Poll;
 
-    let mut waiter = Waiter::new(charges, refused, max_wait)?;
+    let mut waiter = Waiter::new(charges, max_wait);
     let mut timer = std::pin::pin!(None);
     std::future::poll_fn(|context| {
         loop {

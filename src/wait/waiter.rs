@@ -43,18 +43,7 @@ pub(super) struct Waiter<'a> {
 }
 
 impl<'a> Waiter<'a> {
-    /// For charges that were just `refused`, unless that already shows waiting to be useless.
-    pub fn new(
-        charges: &'a [Charge<'a>],
-        refused: Refused,
-        max_wait: Nanos,
-    ) -> Result<Self, Refused> {
-        if refused
-            .retry_after()
-            .is_none_or(|wait| Nanos::from(wait) > max_wait)
-        {
-            return Err(refused);
-        }
+    pub fn new(charges: &'a [Charge<'a>], max_wait: Nanos) -> Self {
         let arrival = charges[0].limit.shared().clock.read();
         let mut order: Vec<_> = (0..charges.len())
             .filter(|&index| charges[index].cost > 0)
@@ -68,7 +57,7 @@ impl<'a> Waiter<'a> {
                 .map(|rate| rate.time_for(cost));
             (matches!(limit, Limit::Whole(..)), std::cmp::Reverse(time))
         });
-        Ok(Self {
+        Self {
             charges,
             ticket: Ticket::next(),
             arrival,
@@ -76,7 +65,7 @@ impl<'a> Waiter<'a> {
             order,
             max_wait,
             joined: 0,
-        })
+        }
     }
 
     fn keep_first(&mut self, count: usize) {
