@@ -61,7 +61,9 @@ async fn main() -> anyhow::Result<()> {
     let mut exact = Vec::new();
     for text in [
         "1/s burst 1000000",
+        "leaky_bucket 1000000/s",
         "fixed_window 1000000/min",
+        "aligned_window 1000000/min",
         "sliding_window 1000000/min",
         "sliced_window 1000000/min",
         "sliding_log 10000/s",

@@ -129,7 +129,7 @@ fn a_large_log_shares_entries_and_holds_a_thousandth_longer_at_most() {
         );
     }
     assert_eq!(
-        server.run::<u64>(&["ZCARD", "tickgate:1:{log:key}:sliding_log_20000/s"]),
+        server.run::<u64>(&["LLEN", "tickgate:1:{log:key}:sliding_log_20000/s"]),
         10
     );
 }
@@ -202,15 +202,15 @@ fn format_1_is_read_as_documented() {
         ("token_bucket 10/min burst 10", &[90e6, 4.0 * 6e6][..], 6),
         ("fixed_window 10/min", &[31e6, 3.0], 7),
         ("sliding_window 10/min", &[60e6, 4.0, 3.0], 5),
-        ("sliding_log 10/min", &[7.0, 9.0], 8),
+        ("sliding_log 10/min", &[100e6, 7.0, 9.0], 8),
     ] {
         let key = format!("tickgate:1:{{a%3Ab:%7Bc%7D}}:{}", text.replace(' ', "_"));
-        let mut command = if text.contains("log") {
-            redis::cmd("ZADD").arg(key).arg(100e6).clone()
-        } else {
-            redis::cmd("SET").arg(key).clone()
-        };
-        command.arg(doubles(values)).exec(connection).unwrap();
+        let mut command = redis::cmd(if text.contains("log") { "RPUSH" } else { "SET" });
+        command
+            .arg(key)
+            .arg(doubles(values))
+            .exec(connection)
+            .unwrap();
         assert_eq!(
             run(connect(&server.url(), "a:b", text, 1)
                 .with_clock(time.clock())
@@ -512,4 +512,33 @@ fn layers_on_two_instances_share_a_clients_limit() {
             (500, false)
         ]
     );
+}
+
+#[cfg(feature = "tower")]
+#[test]
+#[ignore = "needs redis-server"]
+fn a_request_that_redis_refuses_is_not_charged_on_the_local_limits() {
+    use std::sync::Arc;
+
+    use axum::http::{Request, Response};
+    use tickgate::http::{Limit, RateLimitLayer};
+    use tower::{Layer, ServiceExt};
+
+    let server = Server::new();
+    let local = Arc::new(support::limiter("10/s").0);
+    let remote = connect(&server.url(), "web", "sliding_log 2/h", 1);
+    let layer = RateLimitLayer::new(Limit::global(local.clone()))
+        .and(Limit::per_key_on_redis(remote, |_| Some(String::new())));
+    let app = layer.layer(tower::service_fn(async |_| {
+        Ok::<_, ()>(Response::new(String::new()))
+    }));
+    let responses = [(); 4].map(|()| run(app.clone().oneshot(Request::new(()))).unwrap());
+    assert_eq!(
+        responses
+            .each_ref()
+            .map(|response| response.status().as_u16()),
+        [200, 200, 429, 429]
+    );
+    assert_eq!(responses[0].headers()["ratelimit"], r#""key";r=1;t=3600"#);
+    assert_eq!(local.available(), 8);
 }

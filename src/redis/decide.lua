@@ -94,39 +94,43 @@ elseif algorithm == 'sliding_window' then
   reset = current > 0 and left + period or previous > 0 and left or 0
 
 else
-  -- A sorted set. The score is an expiry, and the member the running totals before and after.
+  -- A list of entries, oldest first: an expiry, and the running totals before and after it.
   -- `size` is the number of slices, or for a log its ticks in a period, or zero for none.
   local TOTALS = 2 ^ 52
-  local function entry(rank)
-    local found = redis.call('ZRANGE', key, rank, rank, 'WITHSCORES')
-    local before, after = struct.unpack('<dd', found[1])
-    return found[2] + 0, before, after, found[1]
+
+  -- The first entry from `low` that is live and has at most `most` permits after it. As a rule
+  -- that is near `low`, so this gallops before it bisects. The newest entry must be live.
+  local function find(low, total, most)
+    local high, probe, step, expiry, before = nil, low, 1, nil, nil
+    while low ~= high do
+      local found = redis.call('LINDEX', key, probe == 0 and '0' or probe)
+      local time, from, to
+      if found then
+        time, from, to = struct.unpack('<ddd', found)
+      end
+      if not found or time > now and (total - to) % TOTALS <= most then
+        high, expiry, before = probe, time, from
+      else
+        low = probe + 1
+      end
+      probe, step = high and floor((low + high) / 2) or probe + step, step * 2
+    end
+    return expiry, before, low
   end
-  local at = string.format('%.0f', now)
-  local first, count = redis.call('ZCOUNT', key, '-inf', at), redis.call('ZCARD', key)
-  local last, held, before, total, member, _ = now, 0, 0, 0, nil, nil
-  if first < count then
-    local released
-    _, released = entry(first)
-    last, before, total, member = entry(-1)
-    held = (total - released) % TOTALS
+
+  local newest = redis.call('LINDEX', key, '-1')
+  local last, before, total, held, first = now, 0, 0, 0, 0
+  if newest then
+    last, before, total = struct.unpack('<ddd', newest)
+  end
+  if last > now then
+    local _, released, index = find(0, total, TOTALS)
+    first, held = index, (total - released) % TOTALS
+  else
+    last = now
   end
   if cost > 0 then
-    local start = now
-    if held + cost > amount then
-      -- The oldest entry whose expiry makes room, which as a rule is the first.
-      local low, high, probe = first, count - 1, first
-      start = last
-      while low < high do
-        local expiry, _, after = entry(probe)
-        if (total - after) % TOTALS + cost <= amount then
-          high, start = probe, expiry
-        else
-          low = probe + 1
-        end
-        probe = floor((low + high) / 2)
-      end
-    end
+    local start = held + cost > amount and find(first, total, amount - cost) or now
     wait = start - now - patience
     if wait <= 0 then
       local expiry = start + period
@@ -136,15 +140,18 @@ else
         expiry = expiry - into + ceil(tick * period / size)
       end
       if first > 0 then
-        redis.call('ZREMRANGEBYSCORE', key, '-inf', at)
+        redis.call('LTRIM', key, first, '-1')
+      elseif newest and held == 0 then
+        redis.call('DEL', key)
       end
+      local after = (total + cost) % TOTALS
       if expiry <= last then
-        redis.call('ZREM', key, member)
+        redis.call('LSET', key, '-1', struct.pack('<ddd', last, before, after))
       else
-        last, before = expiry, total
+        last = expiry
+        redis.call('RPUSH', key, struct.pack('<ddd', last, total, after))
+        redis.call('PEXPIRE', key, string.format('%d', ceil((last - now) / 1000) + linger))
       end
-      redis.call('ZADD', key, string.format('%.0f', last), struct.pack('<dd', before, (total + cost) % TOTALS))
-      redis.call('PEXPIRE', key, string.format('%.0f', ceil((last - now) / 1000) + linger))
       delay, held = start - now, held + cost
     end
   end
