@@ -8,7 +8,7 @@ use fastrand::Rng;
 use support::cases::answer;
 use support::model::Shape;
 use support::policies::{cost, every_algorithm, in_exact_range, pause, up_to};
-use support::{DAY, MS, SECOND, limiter, on_threads, policy};
+use support::{DAY, MS, NANO, SECOND, limiter, on_threads, policy};
 use tickgate::{KeyedLimiter, Limiter, ManualClock, all};
 
 #[test]
@@ -116,6 +116,64 @@ fn cancelling_the_last_reservation_frees_its_time_and_one_in_the_middle_books_no
         limiter.refund(middle);
         assert!(reserve().delay() >= delay + SECOND, "{text}");
     }
+}
+
+#[test]
+fn a_bucket_takes_back_any_grant_once_no_reservation_is_waiting() {
+    let (limiter, time) = limiter("10/s");
+    (0..2).for_each(|_| _ = limiter.reserve(10, SECOND).unwrap());
+    time.advance(SECOND * 2);
+    let [first, _] = [4, 6].map(|cost| limiter.try_acquire(cost).unwrap());
+    limiter.refund(first);
+    assert_eq!(limiter.available(), 4);
+}
+
+#[test]
+fn cancelling_a_reserved_window_reopens_the_one_before_if_its_count_is_known() {
+    for text in ["fixed_window 10/s", "aligned_window 10/s"] {
+        let (limiter, time) = limiter(text);
+        limiter.try_acquire(4).unwrap();
+        limiter.refund(limiter.reserve(7, DAY).unwrap());
+        assert_eq!(limiter.available(), 6, "{text}");
+        let grants = [7, 1].map(|cost| limiter.reserve(cost, DAY).unwrap());
+        grants.into_iter().for_each(|grant| limiter.refund(grant));
+        assert_eq!(answer(limiter.peek(1)), Err(Some(SECOND)), "{text}");
+        time.advance(SECOND);
+        limiter.pause_for(SECOND * 5);
+        limiter.refund(limiter.reserve(1, DAY).unwrap());
+        time.advance(SECOND * 5);
+        assert_eq!(
+            limiter.peek(0).unwrap().reset_after(),
+            Duration::ZERO,
+            "{text}"
+        );
+    }
+}
+
+#[test]
+fn refunds_in_the_tick_that_opened_a_window_come_back() {
+    let (limiter, time) = limiter("fixed_window 10/s");
+    time.advance(NANO);
+    let grants = [3, 4].map(|cost| limiter.try_acquire(cost).unwrap());
+    grants.into_iter().for_each(|grant| limiter.refund(grant));
+    assert_eq!(limiter.available(), 10);
+}
+
+#[test]
+fn a_sliding_window_refunds_into_the_window_before() {
+    let (limiter, time) = limiter("sliding_window 10/s");
+    let old = limiter.try_acquire(10).unwrap();
+    time.advance(MS * 1500);
+    limiter.try_acquire(1).unwrap();
+    limiter.settle(old, 4);
+    assert_eq!(limiter.available(), 7);
+}
+
+#[test]
+fn a_pause_beyond_the_horizon_is_not_booked_past() {
+    let (limiter, _time) = limiter("fixed_window 1000000000/ms");
+    limiter.pause_for(SECOND * 100);
+    assert_eq!(answer(limiter.reserve(1, DAY)), Err(Some(SECOND * 40)));
 }
 
 #[test]

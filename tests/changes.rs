@@ -3,13 +3,15 @@
 mod support;
 
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use fastrand::Rng;
 use support::cases::answer;
 use support::model::{Model, Shape};
 use support::policies::{cost, every_algorithm, in_exact_range, pause, up_to};
-use support::{DAY, MS, SECOND, limiter, on_threads, policy};
-use tickgate::{KeyedLimiter, ManualClock};
+use support::{DAY, MS, NANO, SECOND, limiter, on_threads, policy};
+use tickgate::{Clock, KeyedLimiter, Limiter, ManualClock};
 
 fn of_same_algorithm(rng: &mut Rng, model: &Model) -> Model {
     let is_same = |other: &Model| {
@@ -69,7 +71,7 @@ fn a_window_with_a_new_amount_follows_the_model_with_the_same_history() {
             }
             time.advance(pause(rng, &model, MS));
             let (now, cost) = (time.now(), cost(rng, &model));
-            let expected = model.reserve(now, cost, std::time::Duration::ZERO);
+            let expected = model.reserve(now, cost, Duration::ZERO);
             assert_eq!(
                 answer(limiter.try_acquire(cost)),
                 expected,
@@ -148,6 +150,104 @@ fn a_change_that_cannot_be_made_leaves_the_old_policy_in_force() {
             (limiter.policy(), limiter.available()),
             (policy("1000000000/s"), 1)
         );
+    }
+}
+
+#[test]
+fn a_change_takes_all_that_the_new_policy_can_book_and_no_more() {
+    let year = 366 * 86_400;
+    for (debt, is_accepted) in [(year + 1000, true), (year + 1001, false)] {
+        let (limiter, _time) = limiter("1000000000/s");
+        limiter.try_acquire(debt).unwrap();
+        assert_eq!(
+            limiter.set_policy(policy("1/s burst 1000")).is_ok(),
+            is_accepted
+        );
+    }
+    for algorithm in ["fixed_window", "aligned_window", "sliding_window"] {
+        let (limiter, _time) = limiter(&format!("{algorithm} 2/day"));
+        while limiter.reserve(2, Duration::MAX).is_ok() {}
+        assert_eq!(
+            limiter.set_policy(policy(&format!("{algorithm} 1/day"))),
+            Ok(())
+        );
+        assert_eq!(limiter.available(), 0, "{algorithm}");
+    }
+}
+
+#[test]
+fn a_booking_that_slips_in_beyond_the_new_horizon_shuts_the_limit_until_then() {
+    for rate in [
+        "fixed_window 1000000000",
+        "aligned_window 1000000000",
+        "sliding_window 1000000",
+    ] {
+        let (to_book_on, old) = (
+            Arc::new(Mutex::new(None::<Arc<Limiter>>)),
+            policy(&format!("{rate}/day")),
+        );
+        let pending = to_book_on.clone();
+        // The setter's first reading is for its check, which has already loaded the word.
+        let clock = Clock::from_fn(move || {
+            let limiter = pending.lock().unwrap().take();
+            limiter.inspect(|limiter| _ = limiter.reserve(old.max_cost(), Duration::MAX).unwrap());
+            Duration::ZERO
+        });
+        let limiter = Arc::new(Limiter::with_clock(old, clock));
+        limiter.try_acquire(1).unwrap();
+        *to_book_on.lock().unwrap() = Some(limiter.clone());
+        limiter.set_policy(policy(&format!("{rate}/ms"))).unwrap();
+        let wait = answer(limiter.try_acquire(1)).unwrap_err().unwrap();
+        assert_eq!(wait.as_secs(), 60, "{rate}");
+    }
+}
+
+#[test]
+fn a_change_keeps_an_open_window_open_and_a_reserved_one_shut() {
+    let (limiter, time) = limiter("fixed_window 10/s");
+    time.advance(NANO);
+    limiter.try_acquire(4).unwrap();
+    limiter.set_policy(policy("fixed_window 11/s")).unwrap();
+    assert_eq!(limiter.available(), 7);
+    let delay = limiter.reserve(8, DAY).unwrap().delay();
+    limiter.set_policy(policy("fixed_window 12/s")).unwrap();
+    assert_eq!(answer(limiter.reserve(1, DAY)), Ok(delay));
+}
+
+#[test]
+fn a_sliding_window_carries_what_it_holds_and_the_windows_on_the_way_to_a_reservation() {
+    let used = || {
+        let (limiter, time) = limiter("sliding_window 10/s");
+        time.advance(SECOND * 5);
+        limiter.try_acquire(6).unwrap();
+        limiter
+    };
+    let available_under = |limiter: Limiter, rate| {
+        limiter
+            .set_policy(policy(&format!("sliding_window {rate}")))
+            .unwrap();
+        limiter.available()
+    };
+    assert_eq!(available_under(used(), "30/h"), 24);
+
+    let reserved = used();
+    reserved.reserve(10, DAY).unwrap();
+    assert!(available_under(reserved, "30/h") <= 14);
+
+    let cancelled = used();
+    let grants = [10, 1].map(|cost| cancelled.reserve(cost, DAY).unwrap());
+    grants.into_iter().for_each(|grant| cancelled.refund(grant));
+    assert!(available_under(cancelled, "11/s") <= 5);
+}
+
+#[test]
+fn a_change_leaves_an_unused_limiter_as_new_at_any_time() {
+    for (old, new) in every_algorithm("10/s").iter().zip(every_algorithm("20/s")) {
+        let (limiter, time) = limiter(old);
+        time.set(SECOND * 10);
+        limiter.set_policy(policy(&new)).unwrap();
+        time.set(SECOND * 5);
+        assert_eq!(limiter.available(), 20, "{new}");
     }
 }
 

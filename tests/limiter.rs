@@ -170,6 +170,18 @@ fn a_wrapped_time_refuses_only_briefly() {
 }
 
 #[test]
+fn a_bucket_reads_only_its_reach_before_a_wrap_as_the_future() {
+    // A unit is a permit here, and the reach is a second's refill, 100 s ahead and 10 s back.
+    let wrap = Duration::from_nanos((1 << 60) / 100);
+    for (short_by, available) in [(109, 0), (111, 100_000_000_000)] {
+        let (limiter, time) = limiter("100000000000/s");
+        limiter.try_acquire(100_000_000_000).unwrap();
+        time.advance(wrap - SECOND * short_by);
+        assert_eq!(limiter.available(), available);
+    }
+}
+
+#[test]
 fn the_log_is_right_after_every_idle_time_near_a_wrap() {
     for text in [
         "sliding_log 10000/s",

@@ -68,6 +68,7 @@ impl FixedWindow {
             .end
             .saturating_sub(self.length + u64::from(window.late))
     }
+
     /// Only into the window that the permits came from.
     pub fn refund(&self, state: State, now: Nanos, refund: Refund) -> State {
         let (mut window, booking) = (self.unpack(state, now), refund.booking);
@@ -78,18 +79,11 @@ impl FixedWindow {
         if window.used == 0 && self.opening(window) > window.now.tick {
             // The reserved window is gone, and the one before it is the last again. Only the
             // call that moved on from that one knows how full it was.
-            let (end, earlier) = (window.end - self.length, self.unpack(booking.before, now));
-            let full = Window {
-                end,
-                late: self.length > 1,
-                used: self.amount,
-                ..window
-            };
-            window = if earlier.used > 0 && earlier.end == end {
-                earlier
-            } else {
-                full
-            };
+            let earlier = self.unpack(booking.before, now);
+            if earlier.used == 0 || earlier.end < window.end {
+                return self.pack(earlier);
+            }
+            (window.end, window.late, window.used) = (window.end - self.length, false, self.amount);
         }
         self.pack(window)
     }

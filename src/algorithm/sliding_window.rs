@@ -53,6 +53,7 @@ impl SlidingWindow {
     fn left(&self, counts: Counts) -> u64 {
         (counts.number + 1) * self.period.0 - counts.now.time.0
     }
+
     /// Only into the window that the permits came from, which may by now be the previous one.
     pub fn refund(&self, state: State, now: Nanos, refund: Refund) -> State {
         let (mut counts, booking) = (self.unpack(state, now), refund.booking);
