@@ -70,6 +70,10 @@ async fn main() -> anyhow::Result<()> {
     ] {
         exact.push(connect(text).await?);
     }
+    let own =
+        RedisLimiter::with_connection(connection.clone(), "own", "1/s burst 1000000".parse()?, 4)
+            .await?;
+    exact.push(own.with_deadline(RUN * 20));
     let leased = connect("1000000000/s").await?.leased()?;
     let mut rounds = Vec::new();
     for _ in 0..ROUNDS {
@@ -92,7 +96,11 @@ async fn main() -> anyhow::Result<()> {
         rounds.push(round);
     }
     assert!(exact.iter().all(|limiter| limiter.outage_calls() == 0) && leased.outage_calls() == 0);
-    let names = exact.iter().map(|limiter| limiter.policy().to_string());
+    let mut names: Vec<_> = exact
+        .iter()
+        .map(|limiter| limiter.policy().to_string())
+        .collect();
+    names[exact.len() - 1] = "token_bucket, with receipts".into();
     for (index, name) in ["INCR and PEXPIRE".into(), "floor: TIME, GET and SET".into()]
         .into_iter()
         .chain(names)

@@ -64,6 +64,7 @@ impl Grant {
     pub fn cost(&self) -> u64 {
         self.receipt.booking.cost
     }
+
     /// How long after the decision the permits may be used. Zero unless they were reserved ahead.
     #[inline]
     pub fn delay(&self) -> Duration {
@@ -125,6 +126,7 @@ impl Denied {
             wait,
         }
     }
+
     /// Whether waiting that long may be of use.
     #[inline]
     pub(crate) fn clears_within(&self, max_wait: Duration) -> bool {

@@ -37,6 +37,7 @@ impl Terms {
     pub fn under(&self) -> Under<'_> {
         (self, self.generation)
     }
+
     /// With a ring for each of `words`, if the policy needs them.
     pub fn first(policy: Policy, words: usize) -> Result<Self, Error> {
         Self::new(policy, 0, Generation::FIRST, words)

@@ -460,6 +460,7 @@ fn leases_are_kept_out_of_the_servers_burst_and_an_outage_leaves_the_share() {
             .filter(|_| run(limiter.try_acquire(1)).is_ok())
             .count()
     };
+    assert_eq!(one.policy(), policy("1/h burst 3000"));
     assert_eq!(take(&one, 1) + take(&other, 4000) + take(&one, 4000), 2940);
     server.kill();
     assert_eq!(take(&last, 4000), 1000);

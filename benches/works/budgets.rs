@@ -19,6 +19,26 @@ fn timed(
     )
 }
 
+/// An endless stream and a sink, with the permits always there.
+#[cfg(feature = "tokio")]
+fn throttles() -> Work {
+    use futures::StreamExt;
+    use tickgate::{ThrottledIo, ThrottledStream};
+    use tokio::io::AsyncWriteExt;
+
+    use super::at_once;
+
+    let stream = Contender::alone("an item of ThrottledStream", || {
+        let mut stream = ThrottledStream::new(futures::stream::repeat(()), limiter(AMPLE[0]));
+        move |_| at_once(stream.next()).is_some()
+    });
+    let writer = Contender::alone("a write of ThrottledIo", || {
+        let mut writer = ThrottledIo::new(tokio::io::sink(), limiter(AMPLE[0]));
+        move |_| at_once(writer.write(&[0; 7])).is_ok_and(|bytes| bytes == 7)
+    });
+    Load::admit(1).work("throttles", [stream, writer])
+}
+
 fn operations(text: &'static str) -> Work {
     let load = Load::admit(1);
 
@@ -111,5 +131,7 @@ pub fn works() -> Vec<Work> {
         operations(AMPLE[1]),
         operations(AMPLE[5]),
         keyed_change(),
+        #[cfg(feature = "tokio")]
+        throttles(),
     ]
 }

@@ -1,13 +1,12 @@
 //! The layer against tower_governor, round a service that does nothing. The time of the bare
 //! service is to be taken off both.
 
-use std::cell::LazyCell;
 use std::convert::Infallible;
 use std::future::{Ready, ready};
 use std::hint::black_box;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::ConnectInfo;
@@ -22,29 +21,21 @@ use super::{Contender, Work, at_once};
 
 const CLIENTS: u64 = 1000;
 
-/// The service is built when first timed.
 fn contender<S>(name: &str, status: u16, build: impl FnOnce() -> S + 'static) -> Contender
 where
-    S: Service<Request<Body>, Response = Response<Body>, Error = Infallible> + Clone + 'static,
+    S: Service<Request<Body>, Response = Response<Body>, Error = Infallible> + 'static,
 {
-    let service = LazyCell::new(build);
-    let time = move |calls| {
-        let mut service = service.clone();
-        let mut call = |number: u64| {
+    Contender::alone(name, move || {
+        let mut service = build();
+        let mut call = move |number: u64| {
             let mut request = Request::new(Body::empty());
             let peer = SocketAddr::from((((number % CLIENTS) as u32).to_be_bytes(), 1));
             request.extensions_mut().insert(ConnectInfo(peer));
-            black_box(at_once(service.call(request)).unwrap()).status()
+            black_box(at_once(service.call(request)).unwrap()).status() == status
         };
         (0..CLIENTS).for_each(|number| _ = call(number));
-        let start = Instant::now();
-        assert!((0..calls).all(|number| call(number) == status));
-        start.elapsed()
-    };
-    Contender {
-        name: name.to_owned(),
-        time: Box::new(time),
-    }
+        call
+    })
 }
 
 fn nothing(request: Request<Body>) -> Ready<Result<Response<Body>, Infallible>> {

@@ -27,6 +27,27 @@ pub struct Contender {
     pub time: Box<dyn Fn(u64) -> Duration>,
 }
 
+impl Contender {
+    /// For calls on one thread that need their subject to themselves. `build` is run when first
+    /// timed, and each call that it returns must give true.
+    #[cfg(feature = "tokio")]
+    fn alone<F: FnMut(u64) -> bool + 'static>(
+        name: &str,
+        build: impl FnOnce() -> F + 'static,
+    ) -> Self {
+        let call = std::cell::LazyCell::new(|| std::cell::RefCell::new(build()));
+        let time = move |calls| {
+            let (mut call, start) = (call.borrow_mut(), Instant::now());
+            assert!((0..calls).all(&mut *call));
+            start.elapsed()
+        };
+        Self {
+            name: name.to_owned(),
+            time: Box::new(time),
+        }
+    }
+}
+
 pub fn all() -> Vec<Work> {
     [
         exact::works(),

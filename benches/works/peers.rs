@@ -1,13 +1,13 @@
 //! The other limiters. Each holds `amount` permits and gains as many a second, or is spent.
 
-use governor::clock::DefaultClock;
-use governor::state::keyed::DashMapStateStore;
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, Hash};
 use std::num::NonZeroU32;
 use std::sync::Mutex;
 use std::time::Duration;
 
+use governor::clock::DefaultClock;
+use governor::state::keyed::DashMapStateStore;
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use ratelimit::Ratelimiter;
 use tickgate::Clock;

@@ -173,6 +173,7 @@ impl Settings {
         if let Err(refused) = outcome {
             return self.refuse(limit_of(refused), refused.denied, quota);
         }
+
         #[cfg(feature = "redis")]
         match self
             .ask_redis(

@@ -25,6 +25,8 @@ pub struct LeasedLimiter(Arc<Lease>);
 /// The counts order nothing, since a permit is only ever a number.
 struct Lease {
     central: RedisLimiter,
+    /// As it was given. The server has a smaller burst.
+    policy: Policy,
     rate: Rate,
     size: u64,
     left: AtomicU64,
@@ -48,10 +50,11 @@ impl RedisLimiter {
                 self.policy
             );
         };
-        let size = burst / POOL_SHARE / u64::from(self.instances);
+        let (policy, size) = (self.policy, burst / POOL_SHARE / u64::from(self.instances));
         self.policy = Policy::token_bucket(rate, burst - size * u64::from(self.instances))?;
         Ok(LeasedLimiter(Arc::new(Lease {
             central: self.reprogram(None)?,
+            policy,
             rate,
             size,
             left: AtomicU64::new(0),
@@ -109,6 +112,11 @@ impl LeasedLimiter {
             let lease = self.0.clone();
             tokio::spawn(async move { drop((lease.fetch().await, turn)) });
         }
+    }
+
+    /// The policy in force.
+    pub fn policy(&self) -> Policy {
+        self.0.policy
     }
 
     /// As [`RedisLimiter::outage_calls`].

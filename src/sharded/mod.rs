@@ -82,7 +82,6 @@ impl Bounds {
         let Kind::TokenBucket { rate, burst } = policy.0 else {
             return Self {
                 is_unlimited: policy == Policy::unlimited(),
-
                 ..Self::default()
             };
         };
@@ -167,9 +166,14 @@ impl ShardedLimiter {
                 Purse::top_up(owner, cost, &lease.left, &lease.standing);
                 Ok(Grant::unbooked(standing, 0, cost))
             }
-            // Hidden for the reason given in `Limit::reserve`.
+            // Hidden for the reason given in `Limit::decide`.
             _ => std::hint::black_box(self.ask_for_lease(cost)),
         }
+    }
+
+    /// The largest cost that would pass now on this thread.
+    pub fn available(&self) -> u64 {
+        self.try_acquire(0).map_or(0, |grant| grant.remaining())
     }
 
     /// Names this limiter in one epoch to what a thread keeps for all limiters.

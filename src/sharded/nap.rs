@@ -28,7 +28,7 @@ pub(super) struct Nap {
 thread_local! {
     static NAP: Cell<Nap> = const { Cell::new(Nap::NONE) };
     /// An owner, a tick, and its refusals in that tick.
-static STREAK: Cell<(u64, Nanos, u32)> = const { Cell::new((0, Nanos::ZERO, 0)) };
+    static STREAK: Cell<(u64, Nanos, u32)> = const { Cell::new((0, Nanos::ZERO, 0)) };
 }
 
 impl Nap {

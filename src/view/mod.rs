@@ -35,6 +35,7 @@ impl View<'_> {
             ..self
         }
     }
+
     /// The rule's own answer, with no regard to a hold.
     #[inline]
     pub fn rule_on(self, request: Request, intent: Intent) -> Step<Decision> {

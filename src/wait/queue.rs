@@ -39,6 +39,7 @@ impl Queue {
     fn is_head(&self, ticket: Ticket) -> bool {
         self.waiters.range(..ticket).next().is_none()
     }
+
     fn head(&self) -> Option<Waker> {
         self.waiters
             .first_key_value()
