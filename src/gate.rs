@@ -2,9 +2,9 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use crate::algorithm::{Request, Rule};
+use crate::algorithm::{Refund, Request, Rule};
 use crate::clock::Clock;
-use crate::decision::Decision;
+use crate::decision::{Decision, Receipt};
 use crate::error::Error;
 use crate::hold::Holds;
 use crate::ledger::Ledger;
@@ -159,6 +159,22 @@ impl<'a> Gate<'a> {
                 None => Step::Again,
             }
         })
+    }
+
+    /// Refunds `amount` of a booking that was made on this word.
+    #[inline]
+    pub fn give_back(self, receipt: Receipt, amount: u64) {
+        let ledger = &self.shared.ledger;
+        ledger.refund(self.key, self.index, receipt.stamp, amount, |others| {
+            self.update(|view| {
+                view.refund(Refund {
+                    amount,
+                    booking: receipt.booking,
+                    others,
+                    reservations: ledger.has_reservations(),
+                })
+            });
+        });
     }
 
     /// As [`Self::update`], after which no earlier grant of the word gets anything back.

@@ -58,6 +58,15 @@ impl Mark {
     }
 }
 
+/// Runs even if a user's clock panics.
+struct OnDrop<F: FnMut()>(F);
+
+impl<F: FnMut()> Drop for OnDrop<F> {
+    fn drop(&mut self) {
+        self.0();
+    }
+}
+
 pub(crate) struct Ledger {
     /// Keys share these, which can only make a late refund to a bucket smaller.
     accounts: Box<[Account]>,
@@ -131,11 +140,11 @@ impl Ledger {
             .begun
             .fetch_add(permits, AcqRel)
             .wrapping_sub(stamp.refunded);
+        let _finish = OnDrop(|| _ = account.finished.fetch_add(permits, AcqRel));
         let own = self.of_each.get(word);
         if !self.of_all.voids(stamp) && !own.is_some_and(|mark| mark.voids(stamp)) {
             work(if others < MOST { others } else { u64::MAX });
         }
-        account.finished.fetch_add(permits, AcqRel);
     }
 
     /// Runs `work`, and voids every grant made before it ended.
@@ -152,10 +161,17 @@ impl Ledger {
     fn void<T>(&self, mark: &Mark, accounts: &[Account], work: impl FnOnce() -> T) -> T {
         self.opened.set();
         mark.begin();
+        let _end = OnDrop(|| mark.end(self.voids.fetch_add(1, AcqRel) + 1));
         accounts.iter().for_each(Account::wait_for_refunds);
-        let outcome = work();
-        mark.end(self.voids.fetch_add(1, AcqRel) + 1);
-        outcome
+        work()
+    }
+
+    /// A reset may still write to the word's ring, so its slot must not change hands.
+    #[inline]
+    pub fn is_voiding(&self, word: usize) -> bool {
+        self.of_each
+            .get(word)
+            .is_some_and(|mark| mark.0.load(Acquire) >= Mark::UNDER_WAY)
     }
 
     /// The swap that books the reservation publishes this.

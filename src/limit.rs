@@ -3,7 +3,7 @@
 use std::convert::identity;
 use std::hint::black_box;
 
-use crate::algorithm::{Refund, Request};
+use crate::algorithm::Request;
 use crate::decision::{Decision, Grant};
 use crate::gate::{Gate, Shared, Tenancy};
 use crate::hold::Hold;
@@ -173,6 +173,8 @@ impl<'a> Limit<'a> {
     }
 
     pub fn reset(self) {
+        // A setter may be copying the ring that this is about to empty.
+        let no_changes = self.shared().charter.between_changes();
         // An overflow limiter is other keys' too.
         self.with_gate(Intent::Take, |gate| {
             if gate.is_overflow() {
@@ -181,6 +183,7 @@ impl<'a> Limit<'a> {
                 gate.void(|view| view.reset())
             }
         });
+        drop(no_changes);
         self.change_hold(
             &lock(&self.shared().desk.queues),
             Intent::Peek,
@@ -219,35 +222,16 @@ impl<'a> Limit<'a> {
         match grant.cost().checked_sub(true_cost) {
             Some(0) => {}
             Some(amount) => {
-                self.give_back(&grant, amount);
+                self.with_gate(Intent::Peek, |gate| {
+                    if gate.number() == grant.receipt.word {
+                        gate.give_back(grant.receipt, amount);
+                    }
+                    Some(())
+                });
                 self.shared().desk.wake(Some(self.key()));
             }
             None => self.overdraw(true_cost - grant.cost()),
         }
-    }
-
-    fn give_back(self, grant: &Grant, amount: u64) {
-        let (ledger, receipt) = (&self.shared().ledger, &grant.receipt);
-        let Some(word) = receipt.word else { return };
-        ledger.refund(
-            self.key(),
-            word.get() - 1,
-            receipt.stamp,
-            amount,
-            |others| {
-                self.update(Intent::Peek, |view| {
-                    if view.gate.number() != receipt.word {
-                        return Step::Leave(());
-                    }
-                    view.refund(Refund {
-                        amount,
-                        booking: receipt.booking,
-                        others,
-                        reservations: ledger.has_reservations(),
-                    })
-                });
-            },
-        );
     }
 
     /// Books `excess` as if it were used as fast as the policy allows: what is there now, then

@@ -23,6 +23,7 @@ pub(crate) struct Ring<'a> {
     /// time, while the newest entry's is still being read.
     anchors: &'a Pair,
     cursor: &'a AtomicU64,
+    skipped: &'a AtomicU64,
     slots: &'a [Pair],
 }
 
@@ -39,9 +40,10 @@ impl<'a> Ring<'a> {
     #[inline(always)]
     pub fn new(pairs: &'a [Pair]) -> Self {
         match pairs {
-            [anchors, [cursor, _], slots @ ..] if !slots.is_empty() => Self {
+            [anchors, [cursor, skipped], slots @ ..] if !slots.is_empty() => Self {
                 anchors,
                 cursor,
+                skipped,
                 slots,
             },
             _ => unreachable!("a log's limiter has a ring"),
@@ -80,9 +82,9 @@ impl<'a> Ring<'a> {
     /// race all count.
     pub fn release(&self, release: Release, permits: u64) {
         _ = self.before(release).try_for_each(|[expiry, total]| {
-            // A place that is used again gets its expiry before its total.
+            // A place that was used again has a later expiry, written before its total.
             let raise = |from: u64| {
-                (expiry.load(Acquire) <= release.latest).then_some(from.wrapping_add(permits))
+                (expiry.load(Acquire) < release.entry.expiry).then_some(from.wrapping_add(permits))
             };
             total
                 .fetch_update(Ordering::Release, Acquire, raise)
@@ -93,7 +95,11 @@ impl<'a> Ring<'a> {
     /// Empties the entry and all before it.
     pub fn release_all(&self, release: Release) {
         self.before(release)
-            .for_each(|[_, total]| advance(total, release.total));
+            .for_each(|[_, total]| advance(total, release.entry.total));
+    }
+
+    pub fn skip_to(&self, skipped: u64) {
+        advance(self.skipped, skipped);
     }
 
     /// Adds counts and expiries from another log, for a state that no other thread can swap.
@@ -151,42 +157,88 @@ impl History for Ring<'_> {
     fn cursor(&self) -> u64 {
         self.cursor.load(Relaxed)
     }
+
+    #[inline(always)]
+    fn skipped(&self) -> u64 {
+        self.skipped.load(Acquire)
+    }
 }
 
 #[cfg(all(test, not(tickgate_loom)))]
 mod tests {
+    use std::cell::Cell;
+
     use super::*;
     use crate::algorithm::{Request, Verdict};
 
-    #[test]
-    fn running_total_wraps_without_a_wrong_answer() {
-        let rule @ Rule::Log(log) = Rule::new("sliding_log 3/s".parse().unwrap(), 3) else {
+    /// A ring that counts how many of its entries are read.
+    struct Counted<'a>(Ring<'a>, &'a Cell<u32>);
+
+    impl History for Counted<'_> {
+        fn entry(&self, place: u64) -> Entry {
+            self.1.set(self.1.get() + 1);
+            self.0.entry(place)
+        }
+
+        fn anchor(&self, place: u64) -> u64 {
+            self.0.anchor(place)
+        }
+
+        fn cursor(&self) -> u64 {
+            self.0.cursor()
+        }
+
+        fn skipped(&self) -> u64 {
+            self.0.skipped()
+        }
+    }
+
+    /// Takes a permit at each of `millis`, on a ring whose totals start at `total`. Tells whether
+    /// each call passed, and how many entries it read.
+    fn run(policy: &str, total: u64, millis: impl Iterator<Item = u64>) -> Vec<(bool, u32)> {
+        let policy: crate::Policy = policy.parse().unwrap();
+        let rule @ Rule::Log(log) = Rule::new(policy, policy.max_cost()) else {
             panic!("not a log");
         };
-        let start = |index| [0, if index < 2 { 0 } else { u64::MAX - 7 }].map(AtomicU64::new);
+        let start = |index| [0, if index < 2 { 0 } else { total }].map(AtomicU64::new);
         let pairs: Vec<_> = (0..Ring::pairs(&rule)).map(start).collect();
-        let (ring, mut state) = (Ring::new(&pairs), State::FRESH);
-        let (log, request) = (
-            log.over(ring),
-            Request {
-                cost: 1,
-                max_wait: Nanos::ZERO,
-            },
+        let (ring, reads, mut state) = (Ring::new(&pairs), Cell::new(0), State::FRESH);
+        let log = log.over(Counted(ring, &reads));
+        let call = |millis| {
+            let held = log.unpack(state, Nanos::MILLISECOND.times(millis));
+            let Verdict::Book { booked, .. } = log.decide(held, Request::now(1)) else {
+                return (false, reads.take());
+            };
+            log.handover(held, booked)
+                .into_iter()
+                .for_each(|handover| ring.record(handover));
+            state = log.pack(booked);
+            (true, reads.take())
+        };
+        millis.map(call).collect()
+    }
+
+    #[test]
+    fn running_total_wraps_without_a_wrong_answer() {
+        let calls = run(
+            "sliding_log 3/s",
+            u64::MAX - 7,
+            (0..100).map(|call| 200 * call),
         );
-        for call in 0..100 {
-            let held = log.unpack(state, Nanos::MILLISECOND.times(200 * call));
-            let verdict = log.decide(held, request);
-            assert_eq!(
-                matches!(verdict, Verdict::Book { .. }),
-                call % 5 < 3,
-                "call {call}"
-            );
-            if let Verdict::Book { booked, .. } = verdict {
-                log.handover(held, booked)
-                    .into_iter()
-                    .for_each(|handover| ring.record(handover));
-                state = log.pack(booked);
-            }
+        for (call, (passed, _)) in calls.into_iter().enumerate() {
+            assert_eq!(passed, call % 5 < 3, "call {call}");
+        }
+    }
+
+    #[test]
+    fn steady_traffic_reads_a_few_entries_and_a_gap_bisects() {
+        let most_reads =
+            |calls: &[(bool, u32)]| calls.iter().map(|&(_, reads)| reads).max().unwrap();
+        let steady = (0..5000).chain([5700]);
+        for (policy, most) in [("sliding_log 2000/s", 5), ("sliding_log 500/s", 7)] {
+            let calls = run(policy, 0, steady.clone());
+            assert!(most_reads(&calls[..5000]) <= most, "{policy}");
+            assert!(most_reads(&calls[5000..]) <= 16, "{policy}");
         }
     }
 }

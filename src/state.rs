@@ -232,3 +232,58 @@ impl Losses {
         })
     }
 }
+
+#[cfg(all(test, not(tickgate_loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_word_is_plain_only_with_no_flag_and_in_its_own_generation() {
+        let generations: Vec<_> =
+            std::iter::successors(Some(Generation::FIRST), |last| Some(last.next()))
+                .take(4)
+                .collect();
+        for (own, state) in generations
+            .iter()
+            .flat_map(|&own| [0, 5, Packed::STATE].map(|state| (own, state)))
+        {
+            let word = Packed(state).with_generation(own);
+            assert!(
+                generations
+                    .iter()
+                    .all(|&other| word.is_plain(other) == (other == own))
+            );
+            assert!(!word.with_held(true).is_plain(own) && !Packed::CLAIMED.is_plain(own));
+        }
+    }
+
+    #[test]
+    fn a_thread_pauses_at_every_eighth_close_loss_and_a_quiet_spell_takes_one_off() {
+        let mut now = Nanos::ZERO;
+        let mut pauses_at = |gaps: &[u64]| {
+            let pauses = gaps.iter().map(|&gap| {
+                now = now + Nanos(gap);
+                Losses::call_for_a_pause(now)
+            });
+            (1..)
+                .zip(pauses)
+                .filter(|&(_, pauses)| pauses)
+                .map(|(loss, _)| loss)
+                .collect::<Vec<_>>()
+        };
+        assert_eq!(pauses_at(&[499; 16]), [8, 16]);
+        assert!(pauses_at(&[500; 100]).is_empty());
+        assert_eq!(pauses_at(&[1, 1, 1, 9000, 1, 1, 1, 1, 1, 1]), [10]);
+    }
+
+    #[test]
+    fn a_call_pauses_once_and_then_insists() {
+        let mut backoff = Backoff::default();
+        for loss in 1..=12 {
+            backoff.after_loss(Nanos(loss));
+            assert_eq!(backoff.insists, loss >= 8);
+        }
+        // The losses after the pause were not scored.
+        assert!((0..7).all(|_| !Losses::call_for_a_pause(Nanos(12))));
+    }
+}

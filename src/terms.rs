@@ -244,6 +244,11 @@ impl Charter {
         }
     }
 
+    /// No change is under way for as long as this is kept.
+    pub fn between_changes(&self) -> impl Sized {
+        lock(&self.retired)
+    }
+
     /// Moves every word, with its index, to `policy`. `around` is given the sweep to run, unless
     /// the policy is the one in force.
     pub fn amend<'a>(

@@ -2,6 +2,9 @@
 
 mod support;
 
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -9,7 +12,7 @@ use support::cases::answer;
 use support::model::Shape;
 use support::policies::{cost, every_algorithm, in_exact_range, pause, up_to};
 use support::{DAY, MS, NANO, SECOND, limiter, on_threads, policy};
-use tickgate::{KeyedLimiter, Limiter, ManualClock, all};
+use tickgate::{Clock, KeyedLimiter, Limiter, ManualClock, all};
 
 #[test]
 fn a_refund_never_leaves_more_than_had_the_call_not_been_made() {
@@ -292,20 +295,97 @@ fn resetting_or_lowering_one_key_spares_the_refunds_of_the_others() {
 }
 
 #[test]
-fn a_log_does_not_hold_later_permits_for_a_cancelled_reservation() {
-    for (text, held_for) in [("sliding_log 2/s", 1000), ("sliced_window 2/s", 1100)] {
-        let (limiter, time) = limiter(text);
-        limiter.pause_for(SECOND * 3600);
-        let ahead = limiter.reserve(2, DAY).unwrap();
-        limiter.refund(ahead);
-        limiter.reset();
-        assert_eq!(
-            limiter.try_acquire(2).unwrap().reset_after(),
-            MS * held_for,
-            "{text}"
-        );
-        time.advance(MS * held_for);
-        assert_eq!(limiter.available(), 2, "{text}");
+fn a_reset_ends_every_reservation_and_debt() {
+    for seed in 0..700 {
+        let rng = &mut Rng::with_seed(seed);
+        let mut fresh = in_exact_range(rng);
+        if seed % 2 == 0 && !fresh.is_bucket() {
+            fresh.amount = up_to(rng, 5);
+        }
+        let (limiter, time) = limiter(&fresh.text());
+        for round in 0..3 {
+            for _ in 0..up_to(rng, 30) {
+                _ = limiter.reserve(cost(rng, &fresh), DAY);
+            }
+            limiter.settle(
+                limiter.try_acquire(0).unwrap(),
+                fresh.max_cost() * rng.u64(..4),
+            );
+            time.advance(pause(rng, &fresh, MS));
+            limiter.reset();
+            limiter.refund(limiter.try_acquire(1).unwrap());
+            let mut model = fresh.clone();
+            for step in 0..10 {
+                let (now, cost, context) = (
+                    time.now(),
+                    cost(rng, &fresh),
+                    format!("seed {seed}: {round}, {step}"),
+                );
+                assert_eq!(
+                    limiter.peek(0).unwrap().reset_after(),
+                    model.reset_after(now),
+                    "{context}"
+                );
+
+                assert_eq!(
+                    answer(limiter.try_acquire(cost)),
+                    model.reserve(now, cost, Duration::ZERO),
+                    "{context}"
+                );
+                time.advance(pause(rng, &fresh, MS));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_log_that_was_reset_past_its_reservations_keeps_its_times_through_a_change() {
+    let (limiter, time) = limiter("sliding_log 2/s");
+    (0..20).for_each(|_| _ = limiter.reserve(1, DAY).unwrap());
+    limiter.reset();
+    for _ in 0..2 {
+        time.advance(MS * 100);
+        limiter.try_acquire(1).unwrap();
+    }
+    limiter.set_policy(policy("sliding_log 3/s")).unwrap();
+    assert_eq!(
+        [2, 3].map(|cost| answer(limiter.peek(cost))),
+        [900, 1000].map(|wait| Err(Some(MS * wait)))
+    );
+}
+
+#[test]
+fn a_clock_that_panics_leaves_refunds_and_resets_working() {
+    let panics = Arc::new(AtomicBool::new(false));
+    let flag = panics.clone();
+    let clock = Clock::from_fn(move || {
+        assert!(!flag.swap(false, Ordering::SeqCst), "on purpose");
+        Duration::ZERO
+    });
+    let limiter = Limiter::with_clock(policy("10/s"), clock);
+    let fails = |work: &mut dyn FnMut()| {
+        panics.store(true, Ordering::SeqCst);
+        std::panic::catch_unwind(AssertUnwindSafe(work)).is_err()
+    };
+    let mut grant = limiter.try_acquire(4).ok();
+    assert!(fails(&mut || limiter.refund(grant.take().unwrap())) && fails(&mut || limiter.reset()));
+    limiter.reset();
+    limiter.refund(limiter.try_acquire(4).unwrap());
+    assert_eq!(limiter.available(), 10);
+}
+
+#[test]
+fn threads_that_take_and_refund_the_whole_allowance_hold_it_one_at_a_time_and_lose_none() {
+    for text in every_algorithm("10/h") {
+        let ((limiter, _time), is_held) = (limiter(&text), AtomicBool::new(false));
+        on_threads(3, |_| {
+            for grant in (0..20_000).filter_map(|_| limiter.try_acquire(10).ok()) {
+                assert!(!is_held.swap(true, Ordering::SeqCst), "{text}");
+                is_held.store(false, Ordering::SeqCst);
+                limiter.refund(grant);
+            }
+        });
+        assert_eq!(limiter.available(), 10, "{text}");
     }
 }
 

@@ -256,18 +256,3 @@ fn a_repeated_refusal_keeps_its_wait_and_ends_with_a_change() {
     limiter.set_policy(policy("1/h burst 2")).unwrap();
     limiter.try_acquire(1).unwrap();
 }
-
-#[test]
-fn available_counts_the_threads_own_lease() {
-    for text in every_algorithm("1000000/s") {
-        let (limiter, _time) = sharded(&text);
-        assert_eq!(limiter.available(), 1_000_000, "{text}");
-        take(&limiter, 1, 5000);
-        let there = limiter.available();
-        assert!(
-            limiter.try_acquire(there + 1).is_err() && limiter.try_acquire(there).is_ok(),
-            "{text}"
-        );
-        assert_eq!(limiter.available(), 0, "{text}");
-    }
-}

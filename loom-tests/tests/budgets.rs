@@ -164,13 +164,20 @@ fn a_stalled_call_gains_nothing_when_refunds_bring_a_logs_word_round() {
         let seen = explore(2, Some(1), move |spawner| {
             let (limiter, _time) = limiter(policy);
             limiter.refund(limiter.try_acquire(1).unwrap());
-            let passed = spawner.run(move |index| {
+            let racer = limiter.clone();
+            let grants = spawner.run(move |index| {
                 for _ in 0..refunded * index {
-                    _ = limiter.try_acquire(1).map(|grant| limiter.refund(grant));
+                    _ = racer.try_acquire(1).map(|grant| racer.refund(grant));
                 }
-                limiter.try_acquire(2).is_ok()
+                racer.try_acquire(2).ok()
             });
-            passed.into_iter().filter(|&passed| passed).count()
+            let passed = grants
+                .into_iter()
+                .flatten()
+                .map(|grant| limiter.refund(grant))
+                .count();
+            assert_eq!(limiter.available(), 2, "{policy}");
+            passed
         });
         assert_eq!(seen.last(), Some(&1), "{policy}");
     }
@@ -189,5 +196,74 @@ fn a_call_that_stalls_while_many_are_refunded_is_charged_once() {
             limiter.available()
         });
         assert_eq!(seen, BTreeSet::from([1]), "{policy}");
+    }
+}
+
+#[test]
+fn a_call_that_races_with_a_refund_is_charged_in_full() {
+    for policy in counting(3) {
+        let seen = explore(2, Some(2), move |spawner| {
+            let (limiter, _time) = limiter(policy);
+            let (grant, racer) = (Cell::new(limiter.try_acquire(3).ok()), limiter.clone());
+            let passed = spawner.run(move |index| {
+                if index == 0 {
+                    racer.refund(grant.take().unwrap());
+                }
+                index == 1 && racer.try_acquire(3).is_ok()
+            });
+            (passed[1], limiter.available())
+        });
+        assert_eq!(seen, BTreeSet::from([(false, 3), (true, 0)]), "{policy}");
+    }
+}
+
+#[test]
+fn a_reset_during_a_change_is_not_undone() {
+    for (old, new) in counting(2).zip(counting(3)) {
+        let seen = explore(2, Some(2), move |spawner| {
+            let (limiter, time) = limiter(old);
+            for _ in 0..2 {
+                limiter.try_acquire(1).unwrap();
+                time.advance(1);
+            }
+            let racer = limiter.clone();
+            spawner.run(move |index| match index {
+                0 => racer.reset(),
+                _ => racer.set_policy(new).unwrap(),
+            });
+            limiter.available()
+        });
+        assert_eq!(seen, BTreeSet::from([3]), "{old}");
+    }
+}
+
+#[test]
+fn a_change_copies_a_log_again_if_calls_start_an_entry_meanwhile() {
+    for (old, new) in on_a_ring(3).zip(on_a_ring(4)) {
+        let seen = explore(2, Some(2), move |spawner| {
+            let (limiter, time) = limiter(old);
+            for _ in 0..2 {
+                limiter.try_acquire(1).unwrap();
+                time.advance(500);
+            }
+            let (racer, clock) = (limiter.clone(), time.clone());
+            spawner.run(move |index| {
+                if index == 0 {
+                    return racer.set_policy(new).unwrap();
+                }
+                clock.advance(500);
+                racer.try_acquire(2).unwrap();
+            });
+            [0, 500, 1000].map(|millis| {
+                time.advance(millis);
+                limiter.available()
+            })
+        });
+        let expected = if old.to_string().contains("log") {
+            [2, 2, 4]
+        } else {
+            [1, 2, 4]
+        };
+        assert_eq!(seen, BTreeSet::from([expected]), "{old}");
     }
 }

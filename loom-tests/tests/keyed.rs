@@ -5,6 +5,7 @@ mod support;
 use std::collections::BTreeSet;
 use std::hash::BuildHasherDefault;
 use std::rc::Rc;
+use std::time::Duration;
 
 use support::{Time, explore};
 use tickgate_loom::KeyedLimiter;
@@ -73,7 +74,7 @@ fn outcomes<const N: usize>(outcomes: [[&str; 2]; N]) -> BTreeSet<Vec<String>> {
 #[test]
 fn two_threads_that_meet_a_new_key_end_on_one_state() {
     for policy in POLICIES {
-        for first in ["", "xy+"] {
+        for first in ["", "x", "xy+"] {
             assert_eq!(
                 race(policy, first, ["a", "a"]),
                 outcomes([["a", ""], ["", "a"]]),
@@ -123,4 +124,24 @@ fn a_key_gains_nothing_by_overflowing_and_moving_in_at_once() {
         seen.is_superset(&outcomes([["a", ""], ["", "a"]])) && !seen.contains(&vec!["a".into(); 2]),
         "{seen:?}"
     );
+}
+
+#[test]
+fn a_reset_that_stalls_forgives_no_key_that_takes_the_slot() {
+    let seen = explore(2, Some(2), move |spawner| {
+        let time = Time::default();
+        let limiter =
+            KeyedLimiter::with_clock("sliding_log 1/s".parse().unwrap(), 1, time.clock()).unwrap();
+        let limiter: Rc<Keyed> = Rc::new(limiter.with_hasher(Default::default()));
+        for key in "xxyy".chars() {
+            limiter.reserve(&key, 1, Duration::MAX).unwrap();
+        }
+        let (racer, clock) = (limiter.clone(), time.clone());
+        spawner.run(move |index| match index {
+            0 => racer.reset(&'x'),
+            _ => assert_eq!(run(&racer, &clock, "++ab").len(), 2),
+        });
+        run(&limiter, &time, "ab")
+    });
+    assert_eq!(seen, BTreeSet::from([vec![]]));
 }

@@ -171,11 +171,6 @@ impl ShardedLimiter {
         }
     }
 
-    /// The largest cost that would pass now on this thread.
-    pub fn available(&self) -> u64 {
-        self.try_acquire(0).map_or(0, |grant| grant.remaining())
-    }
-
     /// Names this limiter in one epoch to what a thread keeps for all limiters.
     #[inline(always)]
     fn owner(&self, epoch: u32) -> u64 {

@@ -1,5 +1,7 @@
 //! A look at a log or slices, which is a look at the ring as well as the word.
 
+use std::hint::black_box;
+
 use super::{Intent, View};
 use crate::algorithm::{Algorithm, Held, Log, LogOver, Refund, Request, Standing, Verdict};
 use crate::decision::Decision;
@@ -37,7 +39,14 @@ impl<'a> View<'a> {
         }
         match self.carry_out(&log, held, verdict, request, intent) {
             Step::Swap(next, _) if !self.gate.word.swap(self.seen, next) => Step::Lost,
-            Step::Swap(..) if log.has_come_round(held) && self.may_be_over(rule) => Step::Again,
+            Step::Swap(_, Ok(grant)) if log.has_come_round(held) && !self.may_stand(rule) => {
+                Gate {
+                    shared: black_box(self.gate.shared),
+                    ..self.gate
+                }
+                .give_back(black_box(grant.receipt), request.cost);
+                Step::Again
+            }
             Step::Swap(_, decision) | Step::Leave(decision) => Step::Leave(decision),
             step => step,
         }
@@ -51,15 +60,15 @@ impl<'a> View<'a> {
 
     /// After a swap that may have met the same word over a fuller log.
     #[inline(always)]
-    fn may_be_over(self, rule: &Log) -> bool {
+    fn may_stand(self, rule: &Log) -> bool {
         let Gate {
             shared,
             word,
             index,
             ..
         } = self.gate;
-        shared.ledger.is_open()
-            && !has_room(
+        !shared.ledger.is_open()
+            || has_room(
                 rule,
                 self.terms,
                 index,
@@ -88,11 +97,12 @@ impl<'a> View<'a> {
 
     pub(super) fn reset_on_ring(self, rule: &Log) -> Step<()> {
         let (ring, log, held) = self.unpack_log(rule);
-        let release = log.release_from(held, 0);
+        let (release, skip) = (log.release_from(held, 0), log.skip_reservations(held));
         if self.has_moved() {
             return Step::Again;
         }
         ring.release_all(release);
+        skip.into_iter().for_each(|skipped| ring.skip_to(skipped));
         Step::Leave(())
     }
 }

@@ -195,7 +195,7 @@ impl View<'_> {
     pub fn when_idle<T>(self, step: Step<T>, otherwise: T) -> Step<T> {
         if self.drop_finished_hold() {
             Step::Again
-        } else if self.is_idle() {
+        } else if self.is_idle() && !self.gate.shared.ledger.is_voiding(self.gate.index) {
             step
         } else {
             Step::Leave(otherwise)

@@ -181,8 +181,7 @@ impl Table {
         if gate.word.load() != before && self.has_other_slot(key, None) {
             return None;
         }
-        self.stripes[stripe].calls.fetch_add(1, Relaxed);
-        outcome
+        outcome.inspect(|_| _ = self.stripes[stripe].calls.fetch_add(1, Relaxed))
     }
 }
 

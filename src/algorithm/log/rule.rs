@@ -1,63 +1,20 @@
-//! The sliding log and the sliced window, which is a log whose ticks are slices.
-//!
-//! Calls in one tick share an entry. The state is the newest entry, `low bits of its tick |
-//! its place in the ring | low bits of its running total`, and a [`History`] has the older ones.
+//! What a log makes of a state and a history.
 //!
 //! The history can change under a reader, who then throws its answer away. So nothing here may
 //! panic or loop on entries that make no sense, and the arithmetic wraps.
 
-use super::word::Field;
-use super::{Algorithm, Booking, Request, Standing, State, end_under};
-use crate::policy::Rate;
-use crate::time::{Grid, Moment, Nanos};
+use super::{Entry, Handover, History, Log, Release};
+use crate::algorithm::{Algorithm, Booking, Request, Standing, State};
+use crate::time::{Moment, Nanos};
 
-/// Up to this amount a log has an entry for every permit, and so needs no coarse tick.
-pub(crate) const EXACT_AMOUNT: u64 = 10_000;
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Log {
-    amount: u64,
-    grid: Grid,
-    /// Ticks in a period.
-    length: u64,
-    sliced: bool,
-    total: Field,
-    place: Field,
-    expiry: Field,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Entry {
-    /// The tick at whose start its permits come back.
-    pub expiry: u64,
-    /// The permits in this entry and all before it. Wraps.
-    pub total: u64,
-}
-
-/// The entries behind the newest, in a ring of [`Log::places`] places that starts out zeroed.
-pub(crate) trait History {
-    fn entry(&self, place: u64) -> Entry;
-
-    /// A tick near the expiry of the newest entry, which is at `place`.
-    fn anchor(&self, place: u64) -> u64;
-
-    /// A guess at the place of the oldest entry that still holds permits.
-    fn cursor(&self) -> u64;
-}
-
-/// What the history must be told before the state moves on to a new entry.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Handover {
-    pub place: u64,
-    pub entry: Entry,
-    /// For the next place, if the one there is too far behind.
-    pub anchor: Option<u64>,
-    pub cursor: u64,
-}
+/// Leaves the ticks room to add. Reaching it takes 70,000 resets that are each booked a year ahead.
+const MOST_SKIPPED: u64 = 1 << 62;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Held {
+    /// Its tick is the log's own, like every other here.
     now: Moment,
+    skipped: u64,
     newest: Entry,
     place: u64,
     count: u64,
@@ -74,88 +31,11 @@ impl Held {
     }
 }
 
-impl Log {
-    pub fn sliced(rate: Rate, widest: u64, slices: u64) -> Self {
-        Self::new(rate, widest, slices, true)
-    }
-
-    /// Takes the finest decimal tick, from a microsecond, at which the state's part of it does
-    /// not come round for 32 periods.
-    pub fn exact(rate: Rate, widest: u64) -> Self {
-        let period = rate.nanos().0;
-        let most = Field::lowest(2 * widest)
-            .then(widest.max(3))
-            .then_rest()
-            .max
-            / 32;
-        let length = (3..18)
-            .map(|power| 10_u64.pow(power))
-            .find(|tick| period / tick <= most)
-            .filter(|&tick| widest <= EXACT_AMOUNT && period.is_multiple_of(tick))
-            .map_or(1000, |tick| period / tick);
-        Self::new(rate, widest, length, false)
-    }
-
-    fn new(rate: Rate, widest: u64, length: u64, sliced: bool) -> Self {
-        // With a bit to spare, for `has_come_round`.
-        let total = Field::lowest(2 * widest);
-        // A place for each entry that can be live at once, and one for the total before them.
-        let place = total.then(widest.min(length + 1).max(3));
-        Self {
-            amount: rate.amount(),
-            grid: Grid::new(rate.nanos(), length),
-            length,
-            sliced,
-            total,
-            place,
-            expiry: place.then_rest(),
-        }
-    }
-
-    /// The tick here at which permits come back that `old` held until `expiry`.
-    pub fn expiry_after(&self, old: &Self, expiry: u64, now: Nanos) -> u64 {
-        let period = |log: &Self| log.grid.start_of(log.length);
-        let start = expiry.saturating_sub(old.length + u64::from(old.sliced));
-        let held = (old.grid.start_of(start), old.grid.start_of(expiry));
-        self.grid
-            .round_up(end_under(period(self), period(old), held, now))
-    }
-
-    /// The one entry that holds `standing`'s permits for as long as any of them is held.
-    pub fn summary(&self, standing: Standing, now: Nanos) -> (u64, u64) {
-        (
-            self.amount - standing.remaining(),
-            self.grid.round_up(now + standing.reset_after()),
-        )
-    }
-
-    /// What stays the same in a state while calls join its entry.
-    pub fn entry_of(&self, state: State) -> (u64, u64) {
-        (self.place.unpack(state), self.expiry.unpack(state))
-    }
-
-    /// The most that an entry counts. That shuts the log by itself, so more would change nothing.
-    #[inline(always)]
-    fn fullest(&self) -> u64 {
-        self.total.max / 2
-    }
-
-    /// A power of two.
-    pub fn places(&self) -> usize {
-        self.place.max as usize + 1
-    }
-
-    #[inline(always)]
-    pub fn over<H: History>(&self, history: H) -> LogOver<'_, H> {
-        LogOver { log: self, history }
-    }
-}
-
 /// A log together with its history.
 #[derive(Clone, Copy)]
 pub(crate) struct LogOver<'a, H> {
-    log: &'a Log,
-    history: H,
+    pub(super) log: &'a Log,
+    pub(super) history: H,
 }
 
 impl<H: History> LogOver<'_, H> {
@@ -199,6 +79,14 @@ impl<H: History> LogOver<'_, H> {
     }
 
     #[inline(always)]
+    fn time_until(&self, held: &Held, tick: u64) -> Nanos {
+        self.log
+            .grid
+            .start_of(tick.saturating_sub(held.skipped))
+            .since(held.now.time)
+    }
+
+    #[inline(always)]
     fn outruns_anchor(&self, place: u64, expiry: u64) -> bool {
         expiry.saturating_sub(self.history.anchor(place)) > self.log.expiry.max / 16
     }
@@ -216,22 +104,26 @@ impl<H: History> LogOver<'_, H> {
                 (booked.place, booked.count) = (held.place + 1, 0);
             }
         }
-        let count = count.min(self.log.fullest().saturating_sub(booked.count));
         booked.count += count;
         booked.newest.total = held.newest.total.wrapping_add(count);
         booked
     }
 
-    /// Adds permits that another log held, whether or not they fit.
+    /// Adds permits that another log held until a tick of the clock, whether or not they fit.
     pub fn adopt(&self, held: Held, count: u64, expiry: u64) -> Held {
+        let expiry = expiry + held.skipped;
         let start = expiry
             .saturating_sub(self.log.length + 1)
             .max(held.now.tick);
-        self.add(held, count, start, expiry)
+        let room = self
+            .log
+            .fullest()
+            .saturating_sub(self.add(held, 0, start, expiry).count);
+        self.add(held, count.min(room), start, expiry)
     }
 
-    /// The count and expiry of each entry that holds permits, oldest first. The last is the
-    /// newest entry, even if that is empty.
+    /// The count of each entry that holds permits and its expiry by the clock, oldest first. The
+    /// last is the newest entry, even if that is empty.
     pub fn holdings(&self, held: Held) -> impl DoubleEndedIterator<Item = (u64, u64)> {
         (0..held.live).rev().map(move |age| {
             let entry = self.entry(&held, age);
@@ -241,7 +133,10 @@ impl<H: History> LogOver<'_, H> {
             } else {
                 self.entry(&held, age + 1).total
             };
-            (entry.total.wrapping_sub(before), entry.expiry)
+            (
+                entry.total.wrapping_sub(before),
+                entry.expiry.saturating_sub(held.skipped),
+            )
         })
     }
 
@@ -275,7 +170,7 @@ impl<H: History> LogOver<'_, H> {
     pub fn release(&self, held: Held, booking: Booking) -> Option<Release> {
         let log = self.log;
         let age = held.place.wrapping_sub(log.place.unpack(booking.after)) & log.place.max;
-        let then = log.grid.locate(booking.time).tick;
+        let then = log.grid.locate(booking.time).tick + held.skipped;
         let expiry = then + log.expiry.ahead_of(then, booking.after);
         // A period later, the place may be another entry's.
         let same = (expiry..expiry + log.length).contains(&self.entry(&held, age).expiry);
@@ -283,26 +178,20 @@ impl<H: History> LogOver<'_, H> {
     }
 
     pub fn release_from(&self, held: Held, age: u64) -> Release {
-        let (entry, before) = (self.entry(&held, age), self.entry(&held, age + 1));
         Release {
             place: held.place.wrapping_sub(age),
-            total: entry.total,
+            entry: self.entry(&held, age),
             older: held.live.min(self.log.place.max).saturating_sub(age),
-            latest: before.expiry.min(entry.expiry.saturating_sub(1)),
         }
     }
-}
 
-/// An entry that permits are to leave. They do when the totals of the entries before it rise, so
-/// no number ever goes back, and the state need not change.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Release {
-    pub place: u64,
-    pub total: u64,
-    /// How many entries before it count.
-    pub older: u64,
-    /// None of those expires after this, and every entry that takes over one's place does.
-    pub latest: u64,
+    /// What [`History::skipped`] must become for a reset to end the entries that were booked
+    /// ahead. Their expiries cannot go back, so the log's time goes forward.
+    pub fn skip_reservations(&self, held: Held) -> Option<u64> {
+        let ahead = held.newest.expiry.saturating_sub(held.now.tick);
+        let is_booked_ahead = ahead > self.log.length + 1 || held.live > self.log.place.max;
+        Some(held.skipped + ahead).filter(|&skipped| is_booked_ahead && skipped < MOST_SKIPPED)
+    }
 }
 
 impl<H: History> Algorithm for LogOver<'_, H> {
@@ -319,20 +208,15 @@ impl<H: History> Algorithm for LogOver<'_, H> {
         let count = log.total.ahead_of(before.total, state);
         // The expiry is never far past its anchor, but a stalled thread's can be far before it.
         let earliest = anchor.wrapping_sub(log.expiry.max / 8 * 7);
-        let mut newest = Entry {
+        let newest = Entry {
             expiry: earliest.wrapping_add(log.expiry.ahead_of(earliest, state)),
             total: before.total.wrapping_add(count),
         };
-        if count == 0 {
-            // Or the calls that join a cancelled reservation would be held as long as it was.
-            let lowest = anchor
-                .saturating_sub(log.expiry.max / 2)
-                .max(before.expiry.wrapping_add(1));
-            newest.expiry = newest.expiry.min(lowest);
-        }
-        let now = log.grid.locate(now);
+        let (mut now, skipped) = (log.grid.locate(now), self.history.skipped());
+        now.tick += skipped;
         let mut held = Held {
             now,
+            skipped,
             newest,
             place,
             count,
@@ -376,7 +260,7 @@ impl<H: History> Algorithm for LogOver<'_, H> {
             // at least as much to expire as the one before, so none overtakes another.
             let enough = self.run(&held, held.live, held.live, |entry| fits_after(entry.total));
             let tick = self.entry(&held, enough.saturating_sub(1)).expiry;
-            (tick, false, log.grid.start_of(tick).since(held.now.time).0)
+            (tick, false, self.time_until(&held, tick).0)
         };
         let expiry = tick.wrapping_add(log.length + u64::from(late || log.sliced));
         (self.add(held, cost, tick, expiry), delay)
@@ -392,13 +276,7 @@ impl<H: History> Algorithm for LogOver<'_, H> {
         let used = held.used();
         // An entry that was booked ahead and emptied still holds whatever joins it before its time.
         let unheld = if used == 0 { self.log.length + 1 } else { 0 };
-        let last = self
-            .log
-            .grid
-            .start_of(held.newest.expiry.saturating_sub(unheld));
-        Standing::whole(
-            self.log.amount.saturating_sub(used),
-            last.since(held.now.time),
-        )
+        let until_new = self.time_until(&held, held.newest.expiry.saturating_sub(unheld));
+        Standing::whole(self.log.amount.saturating_sub(used), until_new)
     }
 }
