@@ -61,10 +61,15 @@ impl<'a> Ring<'a> {
     }
 
     #[inline]
+    fn copy(&self, place: u64, entry: Entry) {
+        let [expiry, total] = self.slot(place);
+        advance(expiry, entry.expiry);
+        advance(total, entry.total);
+    }
+
+    #[inline]
     pub fn record(&self, handover: Handover) {
-        let [expiry, total] = self.slot(handover.place);
-        advance(expiry, handover.entry.expiry);
-        advance(total, handover.entry.total);
+        self.copy(handover.place, handover.entry);
         if let Some(anchor) = handover.anchor {
             advance(self.anchor_of(handover.place + 1), anchor);
         }
@@ -74,14 +79,16 @@ impl<'a> Ring<'a> {
 
     /// From newer to older, so that the totals stay in order for a reader. Stopping halfway only
     /// gives the permits back later.
-    fn before(&self, release: Release) -> impl Iterator<Item = &Pair> {
+    fn to_raise(&self, release: Release) -> impl Iterator<Item = &Pair> {
+        // Or a thread that stalled while the word came round could copy a total below theirs.
+        self.copy(release.place, release.entry);
         (1..=release.older).map(move |age| self.slot(release.place.wrapping_sub(age)))
     }
 
     /// Takes `permits` that the entry holds out of it. These are plain sums, so refunds that
     /// race all count.
     pub fn release(&self, release: Release, permits: u64) {
-        _ = self.before(release).try_for_each(|[expiry, total]| {
+        _ = self.to_raise(release).try_for_each(|[expiry, total]| {
             // A place that was used again has a later expiry, written before its total.
             let raise = |from: u64| {
                 (expiry.load(Acquire) < release.entry.expiry).then_some(from.wrapping_add(permits))
@@ -94,7 +101,7 @@ impl<'a> Ring<'a> {
 
     /// Empties the entry and all before it.
     pub fn release_all(&self, release: Release) {
-        self.before(release)
+        self.to_raise(release)
             .for_each(|[_, total]| advance(total, release.entry.total));
     }
 

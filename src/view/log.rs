@@ -31,7 +31,7 @@ impl<'a> View<'a> {
             _ => None,
         };
         // A booking in the newest entry leaves this check to its swap.
-        if !matches!(handover, Some(None)) && (self.has_moved() || log.has_come_round(held)) {
+        if !matches!(handover, Some(None)) && self.is_stale(&log, held) {
             return Step::Again;
         }
         if let Some(Some(handover)) = handover {
@@ -54,8 +54,8 @@ impl<'a> View<'a> {
 
     /// What was read from a ring is good only if the word has not moved since.
     #[inline(always)]
-    fn has_moved(self) -> bool {
-        self.gate.word.load() != self.seen
+    fn is_stale(self, log: &LogOver<'_, Ring<'_>>, held: Held) -> bool {
+        self.gate.word.load() != self.seen || log.has_come_round(held)
     }
 
     /// After a swap that may have met the same word over a fuller log.
@@ -80,13 +80,13 @@ impl<'a> View<'a> {
 
     pub(super) fn standing_on_ring(self, rule: &Log) -> Option<Standing> {
         let (_, log, held) = self.unpack_log(rule);
-        (!self.has_moved() && !log.has_come_round(held)).then(|| log.standing(held))
+        (!self.is_stale(&log, held)).then(|| log.standing(held))
     }
 
     pub(super) fn refund_on_ring(self, rule: &Log, refund: Refund) -> Step<()> {
         let (ring, log, held) = self.unpack_log(rule);
         let release = log.release(held, refund.booking);
-        if self.has_moved() {
+        if self.is_stale(&log, held) {
             return Step::Again;
         }
         if let Some(release) = release {
@@ -98,7 +98,7 @@ impl<'a> View<'a> {
     pub(super) fn reset_on_ring(self, rule: &Log) -> Step<()> {
         let (ring, log, held) = self.unpack_log(rule);
         let (release, skip) = (log.release_from(held, 0), log.skip_reservations(held));
-        if self.has_moved() {
+        if self.is_stale(&log, held) {
             return Step::Again;
         }
         ring.release_all(release);

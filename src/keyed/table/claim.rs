@@ -4,9 +4,9 @@
 //! writes its key, and swaps the claim for the key's first state. Other threads step round a
 //! claim and never wait for it.
 
-use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 
-use super::{NOBODY, Search, Table, WIDTH};
+use super::{NOBODY, Search, Stripe, Table, WIDTH};
 use crate::algorithm::Rule;
 use crate::gate::{Gate, STIR, Tenancy};
 use crate::state::{Packed, Step, Word};
@@ -23,8 +23,8 @@ enum Inheritance {
 impl Table {
     /// Whether the key has a slot other than `own`. Claims for it are revoked on the way.
     ///
-    /// The caller has just claimed a slot or charged the stripe. Of two threads that do so at
-    /// once, the fence lets at least one see what the other did.
+    /// The caller has just claimed a slot, or made known that it overflows. Of two threads that do
+    /// so at once, the fence lets at least one see what the other did.
     fn has_other_slot(&self, key: u64, own: Option<usize>) -> bool {
         fence(SeqCst);
         let revoke = |index| {
@@ -143,8 +143,9 @@ impl Table {
         if !self.has_overflowed.is_set() {
             return Inheritance::Nothing;
         }
-        let stripe = self.stripe(self.shared.ledger.stripe(slot.key), slot.key);
-        let inheritance = stripe.update(|view| {
+        let stripe = self.shared.ledger.stripe(slot.key);
+        self.stripes[stripe].moves.fetch_add(1, AcqRel);
+        let inheritance = self.stripe(stripe, slot.key).update(|view| {
             let Some(standing) = view.metered().standing() else {
                 return Step::Again;
             };
@@ -173,15 +174,20 @@ impl Table {
         operation: &mut impl FnMut(Gate<'_>) -> Option<T>,
     ) -> Option<T> {
         let stripe = self.shared.ledger.stripe(key);
-        let gate = self.stripe(stripe, key);
+        let Stripe { calls, moves, .. } = &self.stripes[stripe];
         self.has_overflowed.set();
-        let before = gate.word.load();
-        let outcome = operation(gate);
-        // A slot that the key got meanwhile may have been copied from the stripe before this.
-        if gate.word.load() != before && self.has_other_slot(key, None) {
+        let earlier_moves = moves.load(Acquire);
+        if self.has_other_slot(key, None) {
             return None;
         }
-        outcome.inspect(|_| _ = self.stripes[stripe].calls.fetch_add(1, Relaxed))
+        let outcome = operation(self.stripe(stripe, key))?;
+        // A key that moved in meanwhile may be this one, and have copied the stripe too soon. As
+        // this is a write, a key that moves in later sees what the operation did.
+        if moves.fetch_add(0, AcqRel) != earlier_moves {
+            return None;
+        }
+        calls.fetch_add(1, Relaxed);
+        Some(outcome)
     }
 }
 
