@@ -165,6 +165,13 @@ impl<'a> Gate<'a> {
     #[inline]
     pub fn give_back(self, receipt: Receipt, amount: u64) {
         let ledger = &self.shared.ledger;
+        // What a bucket can give back shrinks with time. While one refund stalled, another and a
+        // call could bring the word back to what it saw, and its swap would then give too much.
+        let is_bucket = matches!(
+            self.shared.charter.latest().terms().metered.1,
+            Rule::Bucket(_)
+        );
+        let _turn = is_bucket.then(|| ledger.take_turn(self.key));
         ledger.refund(self.key, self.index, receipt.stamp, amount, |others| {
             self.update(|view| {
                 view.refund(Refund {

@@ -3,7 +3,7 @@
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
-use crate::sync::{AtomicU64, Latch, PerWord, thread};
+use crate::sync::{AtomicU64, Latch, Mutex, MutexGuard, PerWord, lock, thread};
 
 /// A refund counts as at most this, so that the sums seldom wrap. So much stands for any amount.
 const MOST: u64 = 1 << 40;
@@ -21,6 +21,7 @@ pub(crate) struct Stamp {
 struct Account {
     begun: AtomicU64,
     finished: AtomicU64,
+    turn: Mutex<()>,
 }
 
 impl Account {
@@ -121,6 +122,11 @@ impl Ledger {
 
     fn account(&self, key: u64) -> &Account {
         &self.accounts[self.stripe(key)]
+    }
+
+    /// Keeps other refunds that ask for a turn out of the key's account.
+    pub fn take_turn(&self, key: u64) -> MutexGuard<'_, ()> {
+        lock(&self.account(key).turn)
     }
 
     /// Runs `work` as a refund of `permits` to a word, unless the grant is void. It is told at

@@ -43,6 +43,8 @@ pub mod redis;
 mod ring;
 mod several;
 mod sharded;
+#[cfg(all(test, not(tickgate_loom)))]
+mod stalls;
 mod state;
 mod sync;
 mod terms;

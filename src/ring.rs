@@ -79,7 +79,7 @@ impl<'a> Ring<'a> {
 
     /// From newer to older, so that the totals stay in order for a reader. Stopping halfway only
     /// gives the permits back later.
-    fn to_raise(&self, release: Release) -> impl Iterator<Item = &Pair> {
+    fn entries_before(&self, release: Release) -> impl Iterator<Item = &Pair> {
         // Or a thread that stalled while the word came round could copy a total below theirs.
         self.copy(release.place, release.entry);
         (1..=release.older).map(move |age| self.slot(release.place.wrapping_sub(age)))
@@ -88,20 +88,23 @@ impl<'a> Ring<'a> {
     /// Takes `permits` that the entry holds out of it. These are plain sums, so refunds that
     /// race all count.
     pub fn release(&self, release: Release, permits: u64) {
-        _ = self.to_raise(release).try_for_each(|[expiry, total]| {
-            // A place that was used again has a later expiry, written before its total.
-            let raise = |from: u64| {
-                (expiry.load(Acquire) < release.entry.expiry).then_some(from.wrapping_add(permits))
-            };
-            total
-                .fetch_update(Ordering::Release, Acquire, raise)
-                .map(drop)
-        });
+        _ = self
+            .entries_before(release)
+            .try_for_each(|[expiry, total]| {
+                // A place that was used again has a later expiry, written before its total.
+                let raise = |from: u64| {
+                    (expiry.load(Acquire) < release.entry.expiry)
+                        .then_some(from.wrapping_add(permits))
+                };
+                total
+                    .fetch_update(Ordering::Release, Acquire, raise)
+                    .map(drop)
+            });
     }
 
     /// Empties the entry and all before it.
     pub fn release_all(&self, release: Release) {
-        self.to_raise(release)
+        self.entries_before(release)
             .for_each(|[_, total]| advance(total, release.entry.total));
     }
 

@@ -1,11 +1,15 @@
 //! What threads share things through: std and its libraries, or loom in the `loom-tests` package.
 
+#[cfg(all(test, not(tickgate_loom)))]
+pub(crate) use crate::stalls::AtomicU64;
+#[cfg(not(any(test, tickgate_loom)))]
+pub(crate) use std::sync::atomic::AtomicU64;
 #[cfg(not(tickgate_loom))]
 pub(crate) use {
     ::thread_local::ThreadLocal,
     arc_swap::ArcSwapOption,
     std::{
-        sync::atomic::{AtomicU64, fence},
+        sync::atomic::fence,
         sync::{Mutex, MutexGuard},
         thread,
         thread::park_timeout,

@@ -267,3 +267,38 @@ fn a_change_copies_a_log_again_if_calls_start_an_entry_meanwhile() {
         assert_eq!(seen, BTreeSet::from([expected]), "{old}");
     }
 }
+
+#[test]
+fn a_bucket_gains_nothing_when_a_refund_and_a_call_bring_its_word_back() {
+    let seen = explore(2, Some(2), move |spawner| {
+        let (limiter, time) = limiter("1/s burst 2".parse().unwrap());
+        let grants = [1, 1].map(|cost| Cell::new(limiter.try_acquire(cost).ok()));
+        let racer = limiter.clone();
+        spawner.run(move |index| {
+            racer.refund(grants[index].take().unwrap());
+            if index == 0 {
+                time.advance(400);
+                racer.try_acquire(1).unwrap();
+            }
+        });
+        limiter.peek(0).unwrap().reset_after().as_millis()
+    });
+    assert_eq!(seen.first(), Some(&1000));
+}
+
+#[test]
+fn a_call_that_saw_a_fresh_bucket_does_not_take_an_emptied_one_for_it() {
+    let seen = explore(2, Some(2), move |spawner| {
+        let (limiter, time) = limiter("1/s".parse().unwrap());
+        let passed_at = spawner.run(move |index| {
+            let passed_at = limiter.try_acquire(1).ok().map(|_| Time::last_reading());
+            if index == 1 {
+                time.advance(1000);
+                _ = limiter.try_acquire(1).map(|grant| limiter.refund(grant));
+            }
+            passed_at
+        });
+        passed_at[0].is_some() && passed_at[0] == passed_at[1]
+    });
+    assert_eq!(seen, BTreeSet::from([false]));
+}

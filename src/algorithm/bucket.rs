@@ -130,7 +130,8 @@ impl Bucket {
             .max(own);
         match (refund.amount * self.permit).min(lowest).min(level.debt) {
             0 => state,
-            back if back == level.debt => State::FRESH,
+            // Paid off as of now. The fresh state is what a call that stalled earlier may have seen.
+            back if back == level.debt => Field::WHOLE.pack(level.now),
             back => self.pack(Level {
                 debt: level.debt - back,
                 ..level

@@ -19,7 +19,7 @@ const WIDTH: usize = if cfg!(tickgate_loom) { 2 } else { 4 };
 const PROBES: usize = if cfg!(tickgate_loom) { 1 } else { 9 };
 const BYTES_A_KEY: u64 = 32;
 /// With its account, a stripe takes one of those bytes.
-const KEYS_A_STRIPE: usize = 40;
+const KEYS_A_STRIPE: usize = 48;
 
 /// Never used. A key takes the first such slot on its way, so none lives beyond one.
 const VACANT: u64 = 0;

@@ -1,0 +1,54 @@
+//! An atomic that lets a test run other calls before each access, as if its thread had stalled.
+
+use std::cell::Cell;
+use std::sync::atomic::Ordering;
+
+thread_local!(pub(super) static BEFORE_ACCESS: Cell<fn()> = const { Cell::new(|| {}) });
+
+#[derive(Debug, Default)]
+pub(crate) struct AtomicU64(std::sync::atomic::AtomicU64);
+
+impl AtomicU64 {
+    pub fn new(value: u64) -> Self {
+        Self(value.into())
+    }
+
+    fn access(&self) -> &std::sync::atomic::AtomicU64 {
+        BEFORE_ACCESS.get()();
+        &self.0
+    }
+
+    pub fn load(&self, order: Ordering) -> u64 {
+        self.access().load(order)
+    }
+
+    pub fn store(&self, value: u64, order: Ordering) {
+        self.access().store(value, order);
+    }
+
+    pub fn fetch_add(&self, value: u64, order: Ordering) -> u64 {
+        self.access().fetch_add(value, order)
+    }
+
+    pub fn compare_exchange(
+        &self,
+        from: u64,
+        to: u64,
+        won: Ordering,
+        lost: Ordering,
+    ) -> Result<u64, u64> {
+        // A stall here is the likeliest to matter.
+        (0..4).for_each(|_| _ = self.access());
+        self.0.compare_exchange(from, to, won, lost)
+    }
+
+    pub fn fetch_update(
+        &self,
+        won: Ordering,
+        lost: Ordering,
+        mut next: impl FnMut(u64) -> Option<u64>,
+    ) -> Result<u64, u64> {
+        self.access()
+            .fetch_update(won, lost, |from| next(from).inspect(|_| _ = self.access()))
+    }
+}
