@@ -241,6 +241,23 @@ mod tests {
     }
 
     #[test]
+    fn a_stalled_call_keeps_its_expiry_under_an_anchor_that_a_later_loser_has_moved() {
+        let log = Log::sliced(crate::Rate::per_second(1_000_000_000), 1_000_000_000, 1000);
+        let pairs: Vec<_> = (0..Ring::pairs(&Rule::Log(log)))
+            .map(|_| Pair::default())
+            .collect();
+        let ring = Ring::new(&pairs);
+        let adopt = |state, expiry| ring.adopt(&log, state, Nanos::ZERO, [(1, expiry)]);
+        let first = adopt(State::FRESH, 1000);
+        adopt(first, 400_000);
+        let (stalled, log) = (adopt(first, 2000), log.over(ring));
+        assert_eq!(
+            log.standing(log.unpack(stalled, Nanos::ZERO)).reset_after(),
+            Nanos::SECOND.times(2)
+        );
+    }
+
+    #[test]
     fn steady_traffic_reads_a_few_entries_and_a_gap_bisects() {
         let most_reads =
             |calls: &[(bool, u32)]| calls.iter().map(|&(_, reads)| reads).max().unwrap();

@@ -195,6 +195,59 @@ fn refunded_calls_never_fill_the_log() {
 }
 
 #[test]
+fn calls_that_are_refunded_in_turn_leave_the_others_their_times() {
+    let (limiter, time) = limiter("sliding_log 2/min");
+    for _ in 0..2 {
+        for _ in 0..10 {
+            time.advance(SECOND);
+            limiter.refund(limiter.try_acquire(1).unwrap());
+        }
+        limiter.try_acquire(1).unwrap();
+    }
+    assert_eq!(answer(limiter.peek(1)), Err(Some(SECOND * 50)));
+}
+
+#[test]
+fn a_grant_that_reservations_pushed_out_of_the_ring_frees_no_other() {
+    for reservations in 1..10 {
+        let (limiter, _time) = limiter("sliding_log 1/s");
+        let first = limiter.try_acquire(1).unwrap();
+        (0..reservations).for_each(|_| _ = limiter.reserve(1, DAY).unwrap());
+        limiter.refund(first);
+        assert_eq!(
+            answer(limiter.reserve(1, DAY)),
+            Ok(SECOND * (reservations + 1))
+        );
+    }
+}
+
+#[test]
+fn a_reset_opens_a_ring_that_the_next_ticks_reservation_has_filled() {
+    let (limiter, time) = limiter("sliding_log 3/s");
+    for _ in 0..3 {
+        limiter.try_acquire(1).unwrap();
+        time.advance(MS);
+    }
+    time.set(SECOND - NANO);
+    limiter.reserve(1, DAY).unwrap();
+    limiter.reset();
+    assert_eq!(limiter.available(), 3);
+}
+
+#[test]
+fn a_slot_that_was_reset_past_its_reservations_takes_the_next_keys_level() {
+    let time = ManualClock::new();
+    let limiter = KeyedLimiter::<u64>::with_clock(policy("sliding_log 10/s"), 1, time.clock())
+        .unwrap()
+        .starting_at(3);
+    for key in 0..200 {
+        assert_eq!(limiter.try_acquire(&key, 1).unwrap().remaining(), 2);
+        (0..3).for_each(|_| _ = limiter.reserve(&key, 10, DAY).unwrap());
+        limiter.reset(&key);
+    }
+}
+
+#[test]
 fn settling_above_the_estimate_books_the_excess_as_debt() {
     for (text, true_cost, wait) in [
         ("token_bucket 10/s", 8, 0),

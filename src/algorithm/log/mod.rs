@@ -105,3 +105,25 @@ impl Log {
         LogOver { log: self, history }
     }
 }
+
+#[cfg(all(test, not(tickgate_loom)))]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_log_has_the_finest_tick_that_lasts_32_periods_or_else_a_thousand_ticks() {
+        for (amount, period, ticks) in [
+            (5, Duration::from_secs(900), 900_000_000),
+            (10_000, Duration::from_secs(67), 67_000_000),
+            (10_000, Duration::from_secs(68), 6_800_000),
+            (10_000, Duration::from_secs(3600), 36_000_000),
+            (10_001, Duration::from_secs(1), 1000),
+            (5, Duration::from_nanos(1_000_001_500), 1000),
+        ] {
+            let log = Log::exact(Rate::new(amount, period), amount);
+            assert_eq!(log.length, ticks, "{amount} in {period:?}");
+        }
+    }
+}
