@@ -2,6 +2,8 @@
 
 mod support;
 
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -199,6 +201,42 @@ fn a_booking_that_slips_in_beyond_the_new_horizon_shuts_the_limit_until_then() {
         limiter.set_policy(policy(&format!("{rate}/ms"))).unwrap();
         let wait = answer(limiter.try_acquire(1)).unwrap_err().unwrap();
         assert_eq!(wait.as_secs(), 60, "{rate}");
+    }
+}
+
+#[test]
+fn a_key_that_moves_into_a_slot_at_any_point_of_a_change_keeps_what_it_used() {
+    thread_local!(static AT_READING: RefCell<Vec<Box<dyn FnOnce()>>> = RefCell::default());
+    for readings in 0..50 {
+        let clock = Clock::from_fn(|| {
+            AT_READING
+                .with_borrow_mut(Vec::pop)
+                .into_iter()
+                .for_each(|work| work());
+            DAY
+        });
+        let limiter = Rc::new(
+            KeyedLimiter::<u64>::with_clock(policy("aligned_window 1/h"), 1, clock).unwrap(),
+        );
+        let is_homeless =
+            |key: &u64| limiter.try_acquire(key, 1).is_ok() && limiter.overflowed_calls() > 0;
+        let key = (0..).find(is_homeless).unwrap();
+        (0..key).for_each(|other| limiter.reset(&other));
+        let (mover, passed) = (limiter.clone(), Rc::new(Cell::new(0)));
+        let count = passed.clone();
+        AT_READING.with_borrow_mut(|works| {
+            *works = vec![Box::new(move || {
+                count.set(mover.try_acquire(&key, 1).map_or(0, |_| 1))
+            })];
+            works.resize_with(1 + readings, || Box::new(|| {}));
+        });
+        limiter.set_policy(policy("aligned_window 100/h")).unwrap();
+        AT_READING.take();
+        assert_eq!(
+            limiter.available(&key),
+            99 - passed.get(),
+            "at reading {readings}"
+        );
     }
 }
 

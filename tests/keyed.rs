@@ -197,6 +197,30 @@ fn looking_takes_no_slot_and_reset_restores_one_key() {
 }
 
 #[test]
+fn a_key_without_a_slot_can_be_looked_at_and_settled() {
+    let (limiter, _time) = keyed("token_bucket 5/h", 1);
+    limiter.settle(&0, limiter.try_acquire(&0, 0).unwrap(), 2);
+    assert_eq!(limiter.available(&0), 3);
+    (1..100).for_each(|key| _ = limiter.try_acquire(&key, 5));
+    let overflowed = limiter.overflowed_calls();
+    assert_eq!(
+        (limiter.available(&100), limiter.overflowed_calls()),
+        (0, overflowed)
+    );
+    assert!(limiter.try_acquire(&100, 1).is_err());
+    assert_eq!(limiter.overflowed_calls(), overflowed + 1);
+}
+
+#[test]
+fn a_key_that_was_paused_without_a_slot_stays_paused_when_slots_come_free() {
+    let (limiter, time) = keyed("10/s", 1);
+    (0..100).for_each(|key| _ = limiter.try_acquire(&key, 1));
+    limiter.pause_for(&100, SECOND * 60);
+    time.advance(SECOND * 10);
+    assert_eq!(answer(limiter.try_acquire(&100, 1)), Err(Some(SECOND * 50)));
+}
+
+#[test]
 fn resetting_a_key_without_a_slot_forgives_no_other() {
     let (limiter, _time) = keyed("token_bucket 1/h", 1);
     let refused: Vec<_> = (0..500)

@@ -280,3 +280,74 @@ impl Table {
             .sum()
     }
 }
+
+#[cfg(all(test, not(tickgate_loom)))]
+mod tests {
+    use std::collections::HashSet;
+    use std::time::Duration;
+
+    use super::*;
+    use crate::ManualClock;
+    use crate::algorithm::Request;
+    use crate::limit::Limit;
+
+    fn table() -> (Table, ManualClock, impl Iterator<Item = u64> + Clone) {
+        let time = ManualClock::new();
+        let mut rng = fastrand::Rng::with_seed(1);
+        let keys = std::iter::repeat_with(move || Table::fingerprint(rng.u64(..)));
+        (
+            Table::new("1/ms".parse().unwrap(), 1000, time.clock()).unwrap(),
+            time,
+            keys,
+        )
+    }
+
+    #[test]
+    fn fingerprints_of_patterned_hashes_differ_in_both_halves_and_name_no_free_slot() {
+        for step in [1, 1 << 32, (1 << 32) + 1] {
+            let keys: Vec<_> = (0..1000)
+                .map(|number| Table::fingerprint(number * step))
+                .collect();
+            assert!(keys.iter().all(|key| key & 2 != 0));
+            assert_eq!(
+                keys.iter()
+                    .map(|key| key >> 32)
+                    .collect::<HashSet<_>>()
+                    .len(),
+                1000
+            );
+        }
+        let stripes = (0..1000).map(|number| Table::fingerprint(number << 32) as u32);
+        assert_eq!(stripes.collect::<HashSet<_>>().len(), 1000);
+    }
+
+    #[test]
+    fn the_short_way_finds_every_key_and_most_at_home_and_a_look_takes_no_slot() {
+        let (table, _time, keys) = table();
+        let mut at_home = 0;
+        for key in keys.take(1000) {
+            assert!(table.gate(key, Intent::Peek).is_err());
+            assert!(table.gate(key, Intent::Take).is_ok_and(Gate::is_tenant));
+            assert!(table.gate(key, Intent::Peek).is_ok_and(Gate::is_tenant));
+            at_home += usize::from(table.at_home(key).is_some());
+        }
+        assert!(at_home > 900, "{at_home}");
+    }
+
+    #[test]
+    fn keys_that_are_idle_between_their_calls_stop_taking_each_others_slots() {
+        let (table, time, keys) = table();
+        let call = |key| {
+            time.advance(Duration::from_millis(1));
+            let had_slot = table.gate(key, Intent::Peek).is_ok();
+            Limit::Key(&table, key).reserve(Request::now(1)).unwrap();
+            had_slot
+        };
+        keys.clone()
+            .skip(1000)
+            .take(10_000)
+            .for_each(|key| _ = call(key));
+        let kept = (0..100).map(|_| keys.clone().take(1000).filter(|&key| call(key)).count());
+        assert!(kept.max() >= Some(995));
+    }
+}
