@@ -67,8 +67,8 @@ impl Shared {
 pub(crate) enum Tenancy<'a> {
     /// The caller's alone, for good.
     Sole,
-    /// A keyed slot's, and so the caller's while the slot's key has this value.
-    Slot(&'a AtomicU64, u64),
+    /// A keyed slot's, and so the caller's while this holds its key.
+    Slot(&'a AtomicU64),
     /// Shared by keys that found no slot.
     Overflow,
 }
@@ -93,7 +93,7 @@ impl<'a> Gate<'a> {
     #[inline(always)]
     pub fn is_tenant(self) -> bool {
         match self.tenancy {
-            Tenancy::Slot(key, tenant) => key.load(Acquire) == tenant,
+            Tenancy::Slot(key) => key.load(Acquire) == self.key,
             _ => true,
         }
     }

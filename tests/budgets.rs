@@ -140,7 +140,11 @@ fn cancelling_a_reserved_window_reopens_the_one_before_if_its_count_is_known() {
         assert_eq!(limiter.available(), 6, "{text}");
         let grants = [7, 1].map(|cost| limiter.reserve(cost, DAY).unwrap());
         grants.into_iter().for_each(|grant| limiter.refund(grant));
-        assert_eq!(answer(limiter.peek(1)), Err(Some(SECOND)), "{text}");
+        assert_eq!(
+            [1, 10].map(|cost| answer(limiter.peek(cost))),
+            [Err(Some(SECOND)); 2],
+            "{text}"
+        );
         time.advance(SECOND);
         limiter.pause_for(SECOND * 5);
         limiter.refund(limiter.reserve(1, DAY).unwrap());

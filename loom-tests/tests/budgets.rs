@@ -242,8 +242,8 @@ fn a_change_copies_a_log_again_if_calls_start_an_entry_meanwhile() {
     for (old, new) in on_a_ring(3).zip(on_a_ring(4)) {
         let seen = explore(2, Some(2), move |spawner| {
             let (limiter, time) = limiter(old);
-            for _ in 0..2 {
-                limiter.try_acquire(1).unwrap();
+            for cost in [2, 1] {
+                limiter.try_acquire(cost).unwrap();
                 time.advance(500);
             }
             let (racer, clock) = (limiter.clone(), time.clone());

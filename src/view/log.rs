@@ -7,9 +7,7 @@ use crate::algorithm::{Algorithm, Held, Log, LogOver, Refund, Request, Standing,
 use crate::decision::Decision;
 use crate::gate::Gate;
 use crate::ring::Ring;
-use crate::state::{Generation, Step, Word};
-use crate::terms::Terms;
-use crate::time::Nanos;
+use crate::state::Step;
 
 impl<'a> View<'a> {
     #[inline(always)]
@@ -39,7 +37,11 @@ impl<'a> View<'a> {
         }
         match self.carry_out(&log, held, verdict, request, intent) {
             Step::Swap(next, _) if !self.gate.word.swap(self.seen, next) => Step::Lost,
-            Step::Swap(_, Ok(grant)) if log.has_come_round(held) && !self.may_stand(rule) => {
+            // The swap may have met the same word over a fuller log.
+            Step::Swap(_, Ok(grant))
+                if log.has_come_round(held) && self.gate.shared.ledger.is_open() =>
+            {
+                // Hidden for the reason given in `Limit::copied`.
                 Gate {
                     shared: black_box(self.gate.shared),
                     ..self.gate
@@ -56,26 +58,6 @@ impl<'a> View<'a> {
     #[inline(always)]
     fn is_stale(self, log: &LogOver<'_, Ring<'_>>, held: Held) -> bool {
         self.gate.word.load() != self.seen || log.has_come_round(held)
-    }
-
-    /// After a swap that may have met the same word over a fuller log.
-    #[inline(always)]
-    fn may_stand(self, rule: &Log) -> bool {
-        let Gate {
-            shared,
-            word,
-            index,
-            ..
-        } = self.gate;
-        !shared.ledger.is_open()
-            || has_room(
-                rule,
-                self.terms,
-                index,
-                word,
-                self.seen.generation(),
-                self.now,
-            )
     }
 
     pub(super) fn standing_on_ring(self, rule: &Log) -> Option<Standing> {
@@ -104,28 +86,5 @@ impl<'a> View<'a> {
         ring.release_all(release);
         skip.into_iter().for_each(|skipped| ring.skip_to(skipped));
         Step::Leave(())
-    }
-}
-
-/// Whether a call that is already charged can stand, as of its reading.
-#[cold]
-fn has_room(
-    rule: &Log,
-    terms: &Terms,
-    index: usize,
-    word: &Word,
-    generation: Generation,
-    now: Nanos,
-) -> bool {
-    let log = rule.over(terms.ring(index));
-    loop {
-        let seen = word.load();
-        if seen.is_claimed() || seen.generation() != generation {
-            return false;
-        }
-        let held = log.unpack(seen.state(), now);
-        if word.load() == seen && !log.has_come_round(held) {
-            return log.is_within(held);
-        }
     }
 }

@@ -17,18 +17,12 @@ pub(crate) struct Held {
     skipped: u64,
     newest: Entry,
     place: u64,
+    /// What the newest entry held before this call.
     count: u64,
     /// How many entries hold permits now, counting back from the newest.
     live: u64,
     /// The running total of the entry before those.
     released: u64,
-}
-
-impl Held {
-    #[inline(always)]
-    fn used(&self) -> u64 {
-        self.newest.total.wrapping_sub(self.released)
-    }
 }
 
 /// A log together with its history.
@@ -104,7 +98,7 @@ impl<H: History> LogOver<'_, H> {
                 (booked.place, booked.count) = (held.place + 1, 0);
             }
         }
-        booked.count += count;
+
         booked.newest.total = held.newest.total.wrapping_add(count);
         booked
     }
@@ -159,11 +153,6 @@ impl<H: History> LogOver<'_, H> {
     pub fn has_come_round(&self, held: Held) -> bool {
         let gained = self.entry(&held, 1).total.wrapping_sub(held.newest.total);
         gained.cast_signed() > self.log.fullest().cast_signed()
-    }
-
-    /// Whether it is certain that no more than the amount is held.
-    pub fn is_within(&self, held: Held) -> bool {
-        held.live <= self.log.place.max && held.used() <= self.log.amount
     }
 
     /// Where a booking's permits are, if they are still held.
@@ -273,7 +262,7 @@ impl<H: History> Algorithm for LogOver<'_, H> {
 
     #[inline(always)]
     fn standing(&self, held: Held) -> Standing {
-        let used = held.used();
+        let used = held.newest.total.wrapping_sub(held.released);
         // An entry that was booked ahead and emptied still holds whatever joins it before its time.
         let unheld = if used == 0 { self.log.length + 1 } else { 0 };
         let until_new = self.time_until(&held, held.newest.expiry.saturating_sub(unheld));

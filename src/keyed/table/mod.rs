@@ -115,7 +115,7 @@ impl Table {
             word: &row.words[place],
             index,
             key,
-            tenancy: Tenancy::Slot(&row.keys[place], key),
+            tenancy: Tenancy::Slot(&row.keys[place]),
         }
     }
 
@@ -181,10 +181,7 @@ impl Table {
                     let gate = self.slot(index, key);
                     operation(gate).filter(|_| intent == Intent::Peek || gate.is_tenant())
                 }
-                Search::Vacant(index) => operation(Gate {
-                    key,
-                    ..self.slot(index, VACANT)
-                }),
+                Search::Vacant(index) => operation(self.slot(index, VACANT)),
                 Search::Full if intent == Intent::Peek => {
                     operation(self.stripe(self.shared.ledger.stripe(key), key))
                 }
@@ -304,19 +301,16 @@ mod tests {
 
     #[test]
     fn fingerprints_of_patterned_hashes_differ_in_both_halves_and_name_no_free_slot() {
-        for step in [1, 1 << 32, (1 << 32) + 1] {
-            let keys: Vec<_> = (0..1000)
-                .map(|number| Table::fingerprint(number * step))
-                .collect();
-            assert!(keys.iter().all(|key| key & 2 != 0));
-            assert_eq!(
-                keys.iter()
-                    .map(|key| key >> 32)
-                    .collect::<HashSet<_>>()
-                    .len(),
-                1000
-            );
-        }
+        let hashes = (1..=1000).flat_map(|number| [number, number << 32, number << 32 | number]);
+        let keys: Vec<_> = hashes.map(Table::fingerprint).collect();
+        assert!(keys.iter().all(|key| key & 2 != 0));
+        assert_eq!(
+            keys.iter()
+                .map(|key| key >> 32)
+                .collect::<HashSet<_>>()
+                .len(),
+            3000
+        );
         let stripes = (0..1000).map(|number| Table::fingerprint(number << 32) as u32);
         assert_eq!(stripes.collect::<HashSet<_>>().len(), 1000);
     }
