@@ -21,7 +21,8 @@
 //!    has taken permits.
 //! 4. **Lock-free.** A decision takes no lock, allocates nothing, makes no system call and needs
 //!    no background thread. Only a thread's first call may allocate, on a sharded limiter or on
-//!    one whose policy has been changed.
+//!    one whose policy has been changed. Several limits at once may take a refund's lock to undo a
+//!    charge.
 #![forbid(unsafe_code)]
 #![warn(missing_docs, missing_debug_implementations)]
 
