@@ -128,7 +128,7 @@ impl<'a> Gate<'a> {
             ($apply:ident, $rule:ident) => {{
                 let view = self.view(terms, seen, self.shared.clock.read());
                 let step = view.doubt(view.$apply($rule, request, intent));
-                match self.word.carry_out(seen, view.now, step) {
+                match self.word.commit(seen, view.now, step) {
                     // A thread that stalled can win its swap on a slot that has changed hands
                     // and come back to the same value, and must then charge its own key still.
                     Ok(_) if !self.is_tenant() => Err(Miss::Unusual),

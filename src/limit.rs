@@ -112,15 +112,16 @@ impl<'a> Limit<'a> {
 
     #[cold]
     #[inline(never)]
-    fn retry(self, request: Request, intent: Intent, miss: Miss) -> Decision {
+    fn retry(self, request: Request, intent: Intent, mut miss: Miss) -> Decision {
         let latest = self.shared().charter.latest();
-        if miss != Miss::Changed {
-            return self.retry_under(latest.terms().under(), request, intent, miss);
+        let terms = latest.terms().under();
+        if miss == Miss::Changed {
+            match self.attempt(terms, request, intent, &mut identity) {
+                Ok(decision) => return decision,
+                Err(next) => miss = next,
+            }
         }
-        match self.attempt(latest.terms().under(), request, intent, &mut identity) {
-            Ok(decision) => decision,
-            Err(miss) => self.retry_under(latest.terms().under(), request, intent, miss),
-        }
+        self.retry_under(terms, request, intent, miss)
     }
 
     /// A loser repeats the short attempt, because a longer one would keep losing to it.

@@ -157,7 +157,7 @@ impl Word {
     /// other way round, a thread that stalled between the two would judge a new state by an old
     /// time, and could take it for the past.
     #[inline(always)]
-    pub fn carry_out<T>(&self, seen: Packed, now: Nanos, step: Step<T>) -> Result<T, Miss> {
+    pub fn commit<T>(&self, seen: Packed, now: Nanos, step: Step<T>) -> Result<T, Miss> {
         match step {
             Step::Leave(outcome) => Ok(outcome),
             Step::Swap(next, outcome) if self.swap(seen, next) => Ok(outcome),
@@ -172,7 +172,7 @@ impl Word {
         let mut backoff = Backoff::default();
         loop {
             let (seen, now) = (self.load(), clock.read());
-            match self.carry_out(seen, now, step(seen, now)) {
+            match self.commit(seen, now, step(seen, now)) {
                 Ok(outcome) => return outcome,
                 Err(Miss::LostAt(now)) => backoff.after_loss(now),
                 Err(_) => {}

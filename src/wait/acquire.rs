@@ -4,9 +4,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use super::lone;
-use crate::algorithm::Request;
 use crate::decision::Decision;
-
 use crate::{Charge, all};
 
 /// The future of one charge. It is written out so that its first poll inlines like `try_acquire`,
@@ -33,16 +31,16 @@ impl Future for Acquire<'_> {
 
     #[inline(always)]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Decision> {
-        let (Charge { limit, cost }, max_wait) = (self.charge, self.max_wait);
+        let (charge, max_wait) = (self.charge, self.max_wait);
         if self.wait.is_none() {
-            match limit.reserve(Request::now(cost)) {
+            match charge.take() {
                 Ok(grant) => return Poll::Ready(Ok(grant)),
                 Err(denied) if !denied.clears_within(max_wait) => return Poll::Ready(Err(denied)),
                 Err(_) => {}
             }
         }
         let wait = self.wait.get_or_insert_with(|| {
-            Box::pin(async move { lone(all([Charge { limit, cost }]).wait(max_wait).await) })
+            Box::pin(async move { lone(all([charge]).wait(max_wait).await) })
         });
         // Hidden for the reason given in `Limit::decide`.
         black_box(wait.as_mut().poll(context))

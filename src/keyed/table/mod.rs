@@ -81,7 +81,8 @@ impl Table {
         })
     }
 
-    /// Stirred one-to-one, because fast hashers leave runs of keys in a pattern that crowds rows.
+    /// Stirred, because fast hashers leave runs of keys in a pattern that crowds rows. One bit is
+    /// then set, so that it names no free slot.
     #[inline]
     pub fn fingerprint(hash: u64) -> u64 {
         (hash ^ hash >> 32).wrapping_mul(STIR) | (NOBODY + 1)
