@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant, SystemTime};
 
-use crate::time::{Nanos, Pace};
+use crate::time::{Nanos, Ratio};
 
 /// A source of time for a limiter. Readings stop at 292 years after the clock's zero.
 ///
@@ -96,7 +96,7 @@ impl Clock {
         Coarse::new().filter(|_| self.is_real)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn read(&self) -> Nanos {
         match &self.source {
             Source::Counter(counter) => counter.read(),
@@ -116,7 +116,7 @@ struct Counter {
     clock: quanta::Clock,
     zero: u64,
     /// quanta's calibration, kept here because its own conversion is a call that cannot be inlined.
-    nanos_per_count: Pace,
+    nanos_per_count: Ratio,
 }
 
 impl Counter {
@@ -133,15 +133,15 @@ impl Counter {
         let clock = quanta::Clock::new();
         Self {
             zero: clock.raw(),
-            nanos_per_count: Pace::new(clock.delta_as_nanos(0, COUNTS), Nanos(COUNTS)),
+            nanos_per_count: Ratio::new(clock.delta_as_nanos(0, COUNTS), COUNTS),
             clock,
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn read(&self) -> Nanos {
         let counts = self.clock.raw().saturating_sub(self.zero);
-        Nanos(self.nanos_per_count.units_in(Nanos(counts)))
+        Nanos(self.nanos_per_count.floor(counts))
     }
 }
 

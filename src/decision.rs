@@ -1,10 +1,10 @@
-//! The two answers. Both carry raw figures and divide only when asked.
+//! The two answers.
 
 use std::fmt;
+use std::num::NonZeroU32;
 use std::time::Duration;
 
-use crate::algorithm::{Booking, Standing};
-use crate::ledger::Stamp;
+use crate::algorithm::{Remaining, State};
 use crate::time::Nanos;
 
 pub(crate) type Decision = Result<Grant, Denied>;
@@ -22,65 +22,82 @@ pub(crate) type Decision = Result<Grant, Denied>;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Grant {
-    pub(crate) standing: Standing,
-    /// In the algorithm's units.
-    pub(crate) delay: u64,
+    pub(crate) cost: u64,
+    pub(crate) delay: Nanos,
+    pub(crate) remaining: Remaining,
     pub(crate) receipt: Receipt,
 }
 
-/// What a refund needs to know. The default belongs to no limiter.
-#[derive(Clone, Copy, Default)]
+/// What a refund needs to know about a booking.
+#[derive(Clone, Copy)]
 pub(crate) struct Receipt {
-    /// The limiter and the key.
+    /// Names the limiter and the key. Zero is nobody.
     pub owner: u64,
-    /// The limiter's word that was charged, counting from one.
-    pub word: Option<std::num::NonZeroUsize>,
-    pub stamp: Stamp,
-    pub booking: Booking,
+    /// The clock reading of the decision.
+    pub decided: Nanos,
+    /// The state that the permits were booked on.
+    pub before: State,
+    /// How many resets the limiter had had.
+    pub resets: u32,
+    /// Names the rule that `before` is in.
+    pub layout: NonZeroU32,
+}
+
+impl Receipt {
+    /// For a grant that no limiter will take back.
+    pub const NONE: Self = Self {
+        owner: 0,
+        decided: Nanos::ZERO,
+        before: State::FRESH,
+        resets: 0,
+        layout: NonZeroU32::MAX,
+    };
 }
 
 impl Grant {
-    /// One that charged no word, and so gives nothing back.
+    /// A grant that cannot be refunded or settled.
     #[inline]
-    pub(crate) fn unbooked(standing: Standing, owner: u64, cost: u64) -> Self {
-        let booking = Booking {
-            cost,
-            ..Booking::default()
-        };
-        let receipt = Receipt {
-            owner,
-            booking,
-            ..Receipt::default()
-        };
+    pub(crate) fn unbooked(cost: u64, remaining: Remaining) -> Self {
         Self {
-            standing,
-            delay: 0,
-            receipt,
+            cost,
+            delay: Nanos::ZERO,
+            remaining,
+            receipt: Receipt::NONE,
+        }
+    }
+
+    /// The same answer for a caller who only looked, and so took nothing.
+    #[inline]
+    pub(crate) fn into_preview(self) -> Self {
+        Self {
+            cost: 0,
+            receipt: Receipt::NONE,
+            ..self
         }
     }
 
     /// How many permits were taken.
     #[inline]
     pub fn cost(&self) -> u64 {
-        self.receipt.booking.cost
+        self.cost
     }
 
     /// How long after the decision the permits may be used. Zero unless they were reserved ahead.
     #[inline]
     pub fn delay(&self) -> Duration {
-        self.standing.pace.time_for(self.delay).into()
+        self.delay.into()
     }
 
     /// The largest cost that would have passed straight after this call.
     #[inline]
     pub fn remaining(&self) -> u64 {
-        self.standing.remaining()
+        self.remaining.permits
     }
 
     /// How long after the decision the limiter is as new, if nothing more is taken.
     #[inline]
     pub fn reset_after(&self) -> Duration {
-        self.standing.reset_after().into()
+        self.remaining.reset_after.into()
     }
 }
 
@@ -95,15 +112,36 @@ impl fmt::Debug for Grant {
     }
 }
 
+/// Why a call was refused, from [`Denied::reason`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Reason {
+    /// Too few permits are left.
+    Spent,
+    /// The limit is paused.
+    Paused,
+    /// Other callers are waiting, and they go first.
+    Queued,
+    /// The queue has no room for another waiter.
+    QueueFull,
+    /// The cost is more than the policy ever allows at once.
+    CostTooLarge,
+    /// The policy is `blocked`.
+    Blocked,
+    /// The key was given a policy whose algorithm is not the limiter's.
+    WrongAlgorithm,
+}
+
 /// A refusal. It took nothing.
 ///
 /// ```
 /// use std::time::Duration;
-/// use tickgate::{Limiter, ManualClock};
+/// use tickgate::{Limiter, ManualClock, Reason};
 ///
 /// let limiter = Limiter::with_clock("10/s".parse()?, ManualClock::new().clock());
 /// limiter.try_acquire(9)?;
 /// let denied = limiter.try_acquire(3).unwrap_err();
+/// assert_eq!(denied.reason(), Reason::Spent);
 /// assert_eq!(denied.retry_after(), Some(Duration::from_millis(200)));
 /// assert_eq!(denied.to_string(), "rate limit reached; retry after 200ms");
 /// assert_eq!(limiter.try_acquire(11).unwrap_err().retry_after(), None);
@@ -111,20 +149,27 @@ impl fmt::Debug for Grant {
 /// ```
 #[derive(Clone, Copy)]
 pub struct Denied {
-    pub(crate) standing: Standing,
-    /// In the algorithm's units.
-    pub(crate) wait: Option<std::num::NonZeroU64>,
+    pub(crate) reason: Reason,
+    /// Means nothing if the reason is one that waiting does not cure.
+    pub(crate) wait: Nanos,
+    pub(crate) remaining: Remaining,
 }
 
 impl Denied {
-    /// A refusal in nanoseconds, with a wait of at least one unless it is never.
+    /// A refusal that ends after `wait`, or after a nanosecond if that is zero.
     #[inline]
-    pub(crate) fn new(remaining: u64, until_new: Nanos, wait: Option<Nanos>) -> Self {
-        let wait = wait.and_then(|wait| wait.0.max(1).try_into().ok());
+    pub(crate) fn new(reason: Reason, wait: Nanos, remaining: Remaining) -> Self {
         Self {
-            standing: Standing::whole(remaining, until_new),
-            wait,
+            reason,
+            wait: wait.max(Nanos(1)),
+            remaining,
         }
+    }
+
+    /// A refusal that no wait ends.
+    #[inline]
+    pub(crate) fn never(reason: Reason, remaining: Remaining) -> Self {
+        Self::new(reason, Nanos::MAX, remaining)
     }
 
     /// Whether waiting that long may be of use.
@@ -133,29 +178,39 @@ impl Denied {
         self.retry_after().is_some_and(|wait| wait <= max_wait)
     }
 
+    /// Why the call was refused.
+    #[inline]
+    pub fn reason(&self) -> Reason {
+        self.reason
+    }
+
     /// The shortest wait after which the same call passes, if nobody else takes permits.
-    /// `None` means never: the cost is more than the policy allows at once.
+    /// `None` means that waiting does not help, and [`reason`](Self::reason) tells why.
     #[inline]
     pub fn retry_after(&self) -> Option<Duration> {
-        Some(self.standing.pace.time_for(self.wait?.get()).into())
+        match self.reason {
+            Reason::CostTooLarge | Reason::Blocked | Reason::WrongAlgorithm => None,
+            _ => Some(self.wait.into()),
+        }
     }
 
     /// The largest cost that would have passed instead.
     #[inline]
     pub fn remaining(&self) -> u64 {
-        self.standing.remaining()
+        self.remaining.permits
     }
 
     /// How long after the decision the limiter is as new, if nothing more is taken.
     #[inline]
     pub fn reset_after(&self) -> Duration {
-        self.standing.reset_after().into()
+        self.remaining.reset_after.into()
     }
 }
 
 impl fmt::Debug for Denied {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Denied")
+            .field("reason", &self.reason)
             .field("retry_after", &self.retry_after())
             .field("remaining", &self.remaining())
             .field("reset_after", &self.reset_after())
@@ -165,9 +220,20 @@ impl fmt::Debug for Denied {
 
 impl fmt::Display for Denied {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self.reason {
+            Reason::Spent => "rate limit reached",
+            Reason::Paused => "the rate limit is paused",
+            Reason::Queued => "other callers are waiting for the rate limit",
+            Reason::QueueFull => "the rate limit's queue is full",
+            Reason::CostTooLarge => "the cost is more than the rate limit ever allows at once",
+            Reason::Blocked => "the rate limit's policy is `blocked`",
+            Reason::WrongAlgorithm => {
+                "the key's policy has another algorithm than its limiter's; use the same one"
+            }
+        })?;
         match self.retry_after() {
-            Some(wait) => write!(f, "rate limit reached; retry after {wait:?}"),
-            None => f.write_str("the cost is more than the rate limit ever allows at once"),
+            Some(wait) => write!(f, "; retry after {wait:?}"),
+            None => Ok(()),
         }
     }
 }

@@ -29,40 +29,36 @@
 mod algorithm;
 mod clock;
 mod decision;
+mod engine;
 mod error;
-mod gate;
-mod hold;
 #[cfg(feature = "tower")]
 pub mod http;
 mod keyed;
-mod ledger;
-mod limit;
 mod limiter;
+mod operations;
 mod policy;
 #[cfg(feature = "redis")]
 pub mod redis;
-mod ring;
-mod several;
 mod sharded;
 #[cfg(all(test, not(tickgate_loom)))]
 mod stalls;
-mod state;
 mod sync;
-mod terms;
+mod table;
+#[cfg(feature = "tokio")]
+mod throttle;
 mod time;
-mod view;
-mod wait;
 
 pub use clock::{Clock, ManualClock};
-pub use decision::{Denied, Grant};
-pub use error::Error;
+pub use decision::{Denied, Grant, Reason};
+pub use error::{Error, ErrorKind};
 pub use keyed::KeyedLimiter;
 pub use limiter::Limiter;
+pub use operations::{All, Charge, Charges, Handle, Refused, all};
 pub use policy::{Policy, Rate};
-pub use several::{All, Charge, Refused, all};
 pub use sharded::ShardedLimiter;
+pub use table::{KeyHasher, RandomKeyState};
 #[cfg(feature = "tokio")]
-pub use wait::{ThrottledIo, ThrottledStream};
+pub use throttle::{ThrottledIo, ThrottledStream};
 
 /// Runs the code in the manual.
 #[cfg(doctest)]

@@ -3,15 +3,17 @@ use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 
-use crate::algorithm::Request;
-use crate::gate::Shared;
-use crate::limit::Limit;
-use crate::state::Word;
-use crate::{Charge, Clock, Denied, Error, Grant, Policy};
+use crate::clock::Clock;
+use crate::decision::{Denied, Grant};
+use crate::engine::Shared;
+use crate::error::Error;
+use crate::operations::{Charge, Handle, Place};
+use crate::policy::Policy;
+use crate::sync::AtomicU64;
 
 /// One exact limit, shared between threads by `&` or `Arc`.
 ///
-/// A decision takes no lock and allocates nothing, and a refusal writes nothing.
+/// A decision takes no lock, and a refusal writes nothing.
 ///
 /// ```
 /// use tickgate::Limiter;
@@ -24,7 +26,7 @@ use crate::{Charge, Clock, Denied, Error, Grant, Policy};
 /// # Ok::<(), tickgate::Error>(())
 /// ```
 pub struct Limiter {
-    word: CachePadded<Word>,
+    word: CachePadded<AtomicU64>,
     pub(crate) shared: Shared,
 }
 
@@ -37,9 +39,10 @@ impl Limiter {
 
     /// Starts with the whole allowance, on the given clock.
     pub fn with_clock(policy: Policy, clock: Clock) -> Self {
+        let shared = Shared::new(policy, clock, 1);
         Self {
-            word: CachePadded::default(),
-            shared: Shared::new(policy, clock, 1, 1).expect("one ring is at most 256 KiB"),
+            word: CachePadded::new(Place::fresh_word(&shared)),
+            shared,
         }
     }
 
@@ -62,7 +65,7 @@ impl Limiter {
     }
 
     /// Changes the policy while other threads decide. What was used stays used, and time before
-    /// the change counts at the old rate. Earlier grants can no longer be refunded.
+    /// the change counts at the old rate. Earlier grants can still be refunded.
     ///
     /// ```
     /// let limiter = tickgate::Limiter::new("sliding_log 100/h".parse()?);
@@ -76,12 +79,12 @@ impl Limiter {
     ///
     /// # Errors
     ///
-    /// If the algorithm differs, other than to or from `blocked` and `unlimited`, or if the new
-    /// rate would take longer to pay off what is used than it can book ahead. The old policy
+    /// If the algorithm differs, other than to or from `blocked` and `unlimited`. The old policy
     /// then stays in force.
     pub fn set_policy(&self, policy: Policy) -> Result<(), Error> {
-        self.shared
-            .set_policy(policy, [(0, &*self.word)].into_iter())
+        self.shared.set_policy(policy, || {
+            _ = Place::whole(&self.shared, &self.word).migrate()
+        })
     }
 
     /// Takes `cost` permits if they are there now. A cost of zero always passes.
@@ -91,7 +94,7 @@ impl Limiter {
     /// If the policy refuses. Nothing is taken then.
     #[inline]
     pub fn try_acquire(&self, cost: u64) -> Result<Grant, Denied> {
-        self.reserve(cost, Duration::ZERO)
+        self.handle().try_acquire(cost)
     }
 
     /// Books `cost` permits at the first time that they are there, behind every earlier
@@ -112,15 +115,15 @@ impl Limiter {
     ///
     /// If that time is more than `max_wait` away or further than the policy can book, or if a
     /// leaky bucket would overflow. Nothing is taken then.
-    #[inline(always)]
+    #[inline]
     pub fn reserve(&self, cost: u64, max_wait: Duration) -> Result<Grant, Denied> {
-        let max_wait = max_wait.into();
-        self.limit().reserve(Request { cost, max_wait })
+        self.handle().reserve(cost, max_wait)
     }
 
     /// The largest cost that would pass now.
+    #[inline]
     pub fn available(&self) -> u64 {
-        self.limit().available()
+        self.handle().available()
     }
 
     /// What [`try_acquire`](Self::try_acquire) would answer, with nothing taken. The grant's
@@ -129,8 +132,9 @@ impl Limiter {
     /// # Errors
     ///
     /// If the policy would refuse.
+    #[inline]
     pub fn peek(&self, cost: u64) -> Result<Grant, Denied> {
-        self.limit().peek(cost)
+        self.handle().peek(cost)
     }
 
     /// Takes as many permits as there are, up to `most`. [`Grant::cost`] tells how many.
@@ -144,12 +148,16 @@ impl Limiter {
     /// # Errors
     ///
     /// If there is not even one.
+    #[inline]
     pub fn take_up_to(&self, most: u64) -> Result<Grant, Denied> {
-        self.limit().take_up_to(most)
+        self.handle().take_up_to(most)
     }
 
-    /// Gives a grant's permits back, but never leaves more than there would be had the call not
-    /// been made. Another limiter's grant gives nothing.
+    /// Gives a grant's permits back. Another limiter's grant gives nothing.
+    ///
+    /// A bucket gets them back at any time, up to its burst. A window or a log gets them back for
+    /// as long as it still counts them. Reservations that are ahead keep their times, so permits
+    /// that were booked before one may come back only when it is cancelled too.
     ///
     /// ```
     /// let limiter = tickgate::Limiter::new("10/min".parse()?);
@@ -158,8 +166,9 @@ impl Limiter {
     /// assert_eq!(limiter.available(), 10);
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
+    #[inline]
     pub fn refund(&self, grant: Grant) {
-        self.settle(grant, 0);
+        self.handle().refund(grant);
     }
 
     /// Replaces a grant's cost with the true one. What was over is refunded, and what was short
@@ -172,12 +181,13 @@ impl Limiter {
     /// assert_eq!(limiter.available(), 880);
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
+    #[inline]
     pub fn settle(&self, grant: Grant, true_cost: u64) {
-        self.limit().settle(grant, true_cost);
+        self.handle().settle(grant, true_cost);
     }
 
-    /// Lets nothing start for `duration`, as an upstream's `Retry-After` asks. Permits go on
-    /// coming back meanwhile. It never shortens a pause.
+    /// Lets nothing start for `duration`, as an upstream's `Retry-After` asks. It never shortens a
+    /// pause. When the pause ends, a bucket admits one call and then goes on at its rate.
     ///
     /// ```
     /// let limiter = tickgate::Limiter::new("10/s".parse()?);
@@ -186,31 +196,113 @@ impl Limiter {
     /// # Ok::<(), tickgate::Error>(())
     /// ```
     pub fn pause_for(&self, duration: Duration) {
-        self.limit().pause_for(duration.into());
+        self.handle().pause_for(duration);
     }
 
     /// Takes whatever is available above `remaining`, as an upstream's remaining-quota header
-    /// asks. Earlier grants can no longer be refunded.
+    /// asks. It does nothing on a leaky bucket, which has no stock of permits.
     pub fn lower_to(&self, remaining: u64) {
-        self.limit().lower_to(remaining);
+        self.handle().lower_to(remaining);
     }
 
-    /// Restores the whole allowance and ends a pause. Earlier grants can no longer be refunded.
+    /// Restores the whole allowance and ends a pause. A window or a log then has nothing to
+    /// return for earlier grants.
     pub fn reset(&self) {
-        self.limit().reset();
+        self.handle().reset();
     }
 
     /// A cost on this limiter, to take together with others through [`all`](crate::all).
+    #[inline]
     pub fn charge(&self, cost: u64) -> Charge<'_> {
-        Charge {
-            limit: self.limit(),
-            cost,
-        }
+        self.handle().charge(cost)
     }
 
-    #[inline(always)]
-    pub(crate) fn limit(&self) -> Limit<'_> {
-        Limit::Whole(&self.shared, &self.word)
+    /// Sets how many callers may wait at once, 100,000 by default. A leaky bucket's capacity
+    /// bounds its queue as well.
+    #[must_use]
+    pub fn with_max_waiters(mut self, waiters: usize) -> Self {
+        self.shared.max_waiters = waiters;
+        self
+    }
+
+    /// Parks the thread until `cost` permits are there, and takes them. Callers are served in
+    /// order of arrival whatever their costs, and nothing overtakes them. It needs no runtime.
+    ///
+    /// ```
+    /// let limiter = tickgate::Limiter::new("leaky_bucket 1000/s".parse()?);
+    /// let start = std::time::Instant::now();
+    /// for _ in 0..3 {
+    ///     limiter.acquire_blocking(1)?;
+    /// }
+    /// assert!(start.elapsed().as_micros() > 1900);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the cost can never pass, or the queue is full.
+    #[inline]
+    pub fn acquire_blocking(&self, cost: u64) -> Result<Grant, Denied> {
+        self.acquire_blocking_within(cost, Duration::MAX)
+    }
+
+    /// As [`acquire_blocking`](Self::acquire_blocking), for at most `max_wait`.
+    ///
+    /// # Errors
+    ///
+    /// As there, and as soon as the wait is known to be longer. Nothing is taken then.
+    #[inline]
+    pub fn acquire_blocking_within(&self, cost: u64, max_wait: Duration) -> Result<Grant, Denied> {
+        self.handle().acquire_blocking_within(cost, max_wait)
+    }
+
+    /// Waits until `cost` permits are there, and takes them. Callers are served in order of
+    /// their first poll whatever their costs, and nothing overtakes them.
+    ///
+    /// Dropping the future costs nothing and lets those behind it move up. One that is kept but
+    /// no longer polled keeps its place, and so holds them up.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// use tickgate::{Clock, Limiter};
+    ///
+    /// let clock = Clock::tokio();
+    /// let limiter = Limiter::with_clock("10/s".parse()?, clock.clone());
+    /// limiter.acquire(10).await?;
+    /// limiter.acquire(5).await?;
+    /// assert_eq!(clock.now().as_millis(), 500);
+    /// # Ok(())
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the cost can never pass, or the queue is full.
+    #[cfg(feature = "tokio")]
+    #[inline]
+    pub fn acquire(&self, cost: u64) -> impl Future<Output = Result<Grant, Denied>> + Send + Unpin {
+        self.acquire_within(cost, Duration::MAX)
+    }
+
+    /// As [`acquire`](Self::acquire), for at most `max_wait`.
+    ///
+    /// # Errors
+    ///
+    /// As there, and as soon as the wait is known to be longer. Nothing is taken then.
+    #[cfg(feature = "tokio")]
+    #[inline]
+    pub fn acquire_within(
+        &self,
+        cost: u64,
+        max_wait: Duration,
+    ) -> impl Future<Output = Result<Grant, Denied>> + Send + Unpin {
+        self.handle().acquire_within(cost, max_wait)
+    }
+
+    #[inline]
+    pub(crate) fn handle(&self) -> Handle<'_> {
+        Handle::new(Place::Whole(&self.shared, &self.word))
     }
 }
 

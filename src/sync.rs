@@ -1,30 +1,36 @@
-//! What threads share things through: std and its libraries, or loom in the `loom-tests` package.
+//! What threads share things through: std and its libraries, or their stand-ins in tests.
+
+use once_cell::race::OnceBox;
 
 #[cfg(all(test, not(tickgate_loom)))]
-pub(crate) use crate::stalls::AtomicU64;
-#[cfg(not(any(test, tickgate_loom)))]
-pub(crate) use std::sync::atomic::AtomicU64;
+pub(crate) use crate::stalls::atomic::{ArcSwapOption, AtomicU64};
 #[cfg(not(tickgate_loom))]
 pub(crate) use {
     ::thread_local::ThreadLocal,
-    arc_swap::ArcSwapOption,
     std::{
         sync::atomic::fence,
         sync::{Mutex, MutexGuard},
         thread,
         thread::park_timeout,
-        thread_local,
     },
 };
+#[cfg(not(any(test, tickgate_loom)))]
+pub(crate) use {arc_swap::ArcSwapOption, std::sync::atomic::AtomicU64};
 #[cfg(tickgate_loom)]
 pub(crate) use {
     loom::{
         sync::atomic::{AtomicU64, fence},
         sync::{Mutex, MutexGuard},
-        thread, thread_local,
+        thread,
     },
     stand_ins::{ArcSwapOption, ThreadLocal, park_timeout},
 };
+
+/// What [`ArcSwapOption::load`] returns.
+#[cfg(not(tickgate_loom))]
+pub(crate) type Loaded<T> = arc_swap::Guard<Option<std::sync::Arc<T>>>;
+#[cfg(tickgate_loom)]
+pub(crate) type Loaded<T> = stand_ins::Guard<T>;
 
 /// A panic under a lock, which only a user's clock or waker can cause, leaves what it guards usable.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -33,58 +39,64 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
         .unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
-/// What [`ArcSwapOption::load`] returns.
-#[cfg(not(tickgate_loom))]
-pub(crate) type Loaded<T> = arc_swap::Guard<Option<std::sync::Arc<T>>>;
-#[cfg(tickgate_loom)]
-pub(crate) type Loaded<T> = Option<std::sync::Arc<T>>;
-
-/// A flag that is set once and stays so. It is written only that once, so that its cache line
-/// stays shared, and it orders nothing: each user says what does.
-#[derive(Default)]
-pub(crate) struct Latch(AtomicU64);
-
-impl Latch {
-    #[inline]
-    pub fn is_set(&self) -> bool {
-        self.0.load(std::sync::atomic::Ordering::Relaxed) != 0
-    }
-
-    #[inline]
-    pub fn set(&self) {
-        if !self.is_set() {
-            self.0.store(1, std::sync::atomic::Ordering::Relaxed);
-        }
+/// As [`lock`], unless that would mean waiting.
+pub(crate) fn try_lock<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    match mutex.try_lock() {
+        Ok(guard) => Some(guard),
+        Err(std::sync::TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+        Err(std::sync::TryLockError::WouldBlock) => None,
     }
 }
 
-/// An item for each of a limiter's words, allocated when the first is needed.
-pub(crate) struct PerWord<T> {
-    words: usize,
-    items: std::sync::OnceLock<Box<[T]>>,
+/// Zeroed atomics. A large allocation comes straight from the OS, which maps it page by page as
+/// it is used.
+pub(crate) fn zeroed(length: usize) -> Option<Box<[AtomicU64]>> {
+    #[cfg(not(any(test, tickgate_loom)))]
+    return bytemuck::try_zeroed_slice_box(length).ok();
+    #[cfg(any(test, tickgate_loom))]
+    return Some((0..length).map(|_| AtomicU64::new(0)).collect());
 }
 
-impl<T: Default> PerWord<T> {
-    pub fn new(words: usize) -> Self {
-        let this = Self {
-            words,
-            items: std::sync::OnceLock::new(),
-        };
-        // loom cannot see that a `OnceLock` orders its value's making before its use.
-        if cfg!(tickgate_loom) {
-            this.get_or_allocate(0);
+const CHUNK: usize = if cfg!(tickgate_loom) { 4 } else { 128 };
+
+type Chunks<T> = Box<[OnceBox<[T; CHUNK]>]>;
+
+/// An array that is allocated in chunks, as its items are first needed. Threads that need a chunk
+/// at the same time each make one and all keep the first, so none waits for another.
+pub(crate) struct LazyArray<T> {
+    length: usize,
+    /// Kept apart so that an array of one item allocates nothing.
+    first: T,
+    chunks: OnceBox<Chunks<T>>,
+}
+
+impl<T: Default> LazyArray<T> {
+    pub fn new(length: usize) -> Self {
+        Self {
+            length,
+            first: T::default(),
+            chunks: OnceBox::new(),
         }
-        this
     }
 
+    /// `None` if the item has never been needed.
     #[inline]
     pub fn get(&self, index: usize) -> Option<&T> {
-        self.items.get().map(|items| &items[index])
+        if index == 0 {
+            return Some(&self.first);
+        }
+        Some(&self.chunks.get()?[index / CHUNK].get()?[index % CHUNK])
     }
 
     pub fn get_or_allocate(&self, index: usize) -> &T {
-        &self
-            .items
-            .get_or_init(|| (0..self.words).map(|_| T::default()).collect())[index]
+        self.get(index).unwrap_or_else(|| {
+            let empty = || {
+                (0..self.length.div_ceil(CHUNK))
+                    .map(|_| OnceBox::new())
+                    .collect()
+            };
+            let chunk = &self.chunks.get_or_init(|| Box::new(empty()))[index / CHUNK];
+            &chunk.get_or_init(|| Box::new(std::array::from_fn(|_| T::default())))[index % CHUNK]
+        })
     }
 }

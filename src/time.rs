@@ -1,4 +1,4 @@
-//! Nanoseconds, and two ways to turn them into an algorithm's own time without dividing.
+//! Nanoseconds, and exact conversions between them and an algorithm's own units.
 
 use std::time::Duration;
 
@@ -21,7 +21,7 @@ impl Nanos {
     }
 
     /// Zero if `earlier` is not earlier.
-    #[inline(always)]
+    #[inline]
     pub fn since(self, earlier: Self) -> Self {
         Self(self.0.saturating_sub(earlier.0))
     }
@@ -50,71 +50,60 @@ impl From<Nanos> for Duration {
     }
 }
 
-/// A `u128` in two halves. Answers carry these, and a real one in them would keep the compiler
-/// from holding an answer in registers.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Wide {
+/// A fraction that any `u64` can be multiplied by exactly, with no division.
+///
+/// It has 128 binary places and is rounded up. The error of a product is then below 2⁻⁶⁴, which
+/// is less than the smallest true remainder, so both roundings of the product come out right.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Ratio {
+    whole: u64,
     high: u64,
     low: u64,
 }
 
-impl Wide {
-    #[inline(always)]
-    pub const fn new(value: u128) -> Self {
+impl Ratio {
+    pub fn new(numerator: u64, denominator: u64) -> Self {
+        let (rest, divisor) = (u128::from(numerator % denominator), u128::from(denominator));
         Self {
-            high: (value >> 64) as u64,
-            low: value as u64,
+            whole: numerator / denominator,
+            high: ((rest << 64) / divisor) as u64,
+            low: (((rest << 64) % divisor) << 64).div_ceil(divisor) as u64,
         }
     }
 
-    #[inline(always)]
-    pub fn get(self) -> u128 {
-        u128::from(self.high) << 64 | u128::from(self.low)
-    }
-}
-
-/// How many of an algorithm's units pass in a nanosecond, with 64 binary places.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Pace(Wide);
-
-impl Pace {
-    /// For an algorithm whose unit is the nanosecond.
-    pub const NANOS: Self = Self(Wide::new(1 << 64));
-
-    /// Rounds up, by too little to add a unit in any time that a `u64` can hold. So wherever the
-    /// true count of units is a whole number, [`Self::units_in`] gives exactly that.
-    pub fn new(units: u64, per: Nanos) -> Self {
-        Self(Wide::new((u128::from(units) << 64).div_ceil(per.0.into())))
-    }
-
-    /// Rounds down, and wraps at 2⁶⁴.
-    #[inline(always)]
-    pub fn units_in(self, time: Nanos) -> u64 {
-        (self.0.get().wrapping_mul(time.0.into()) >> 64) as u64
-    }
-
-    /// Rounds up, so the units have passed by then.
+    /// The whole part of the product, which wraps at 2⁶⁴, and whether there is a remainder.
     #[inline]
-    pub fn time_for(self, units: u64) -> Nanos {
-        if units == 0 || self.0.get() == Self::NANOS.0.get() {
-            return Nanos(units);
-        }
-        let nanos = ((u128::from(units) << 64) - 1) / self.0.get() + 1;
-        Nanos(nanos.try_into().unwrap_or(u64::MAX))
+    fn times(self, factor: u64) -> (u64, bool) {
+        let wide = u128::from(factor);
+        let fraction = wide * u128::from(self.high) + ((wide * u128::from(self.low)) >> 64);
+        let whole = factor.wrapping_mul(self.whole);
+        (
+            whole.wrapping_add((fraction >> 64) as u64),
+            fraction as u64 != 0,
+        )
+    }
+
+    #[inline]
+    pub fn floor(self, factor: u64) -> u64 {
+        self.times(factor).0
+    }
+
+    #[inline]
+    pub fn ceil(self, factor: u64) -> u64 {
+        let (whole, has_remainder) = self.times(factor);
+        whole.wrapping_add(has_remainder.into())
     }
 }
 
 /// Time cut into equal ticks from the clock's zero. A tick need not be whole nanoseconds.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Grid {
-    /// With 128 binary places, rounded up.
-    ticks_per_nano: u128,
-    /// With 64 binary places, rounded down.
-    nanos_per_tick: u128,
+    ticks_per_nano: Ratio,
+    nanos_per_tick: Ratio,
 }
 
 /// Where a reading lies on a [`Grid`].
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Moment {
     pub time: Nanos,
     pub tick: u64,
@@ -123,40 +112,35 @@ pub(crate) struct Moment {
 }
 
 impl Grid {
-    /// Exact if a tick is longer than a nanosecond, and is either whole nanoseconds or a
-    /// microsecond and more with at most 1,000 to the period.
     pub fn new(period: Nanos, ticks: u64) -> Self {
-        let (period, ticks) = (u128::from(period.0), u128::from(ticks));
-        let (high, rest) = ((ticks << 64) / period, (ticks << 64) % period);
         Self {
-            ticks_per_nano: (high << 64) + (rest << 64).div_ceil(period),
-            nanos_per_tick: (period << 64) / ticks,
+            ticks_per_nano: Ratio::new(ticks, period.0),
+            nanos_per_tick: Ratio::new(period.0, ticks),
         }
     }
 
-    #[inline(always)]
-    pub fn locate(self, time: Nanos) -> Moment {
-        let nanos = u128::from(time.0);
-        let (high, low) = (self.ticks_per_nano >> 64, self.ticks_per_nano as u64);
-        let ticks = nanos * high + ((nanos * u128::from(low)) >> 64);
-        Moment {
-            time,
-            tick: (ticks >> 64) as u64,
-            inside: ticks as u64 != 0,
-        }
+    #[inline]
+    pub fn locate(&self, time: Nanos) -> Moment {
+        let (tick, inside) = self.ticks_per_nano.times(time.0);
+        Moment { time, tick, inside }
+    }
+
+    /// The tick that `time` lies in, which is also the number of whole ticks in that length.
+    #[inline]
+    pub fn tick_at(&self, time: Nanos) -> u64 {
+        self.ticks_per_nano.floor(time.0)
     }
 
     /// The first tick that starts at `time` or later.
-    pub fn round_up(self, time: Nanos) -> u64 {
-        let tick = self.locate(time).tick;
-        tick + u64::from(self.start_of(tick) < time)
+    pub fn round_up(&self, time: Nanos) -> u64 {
+        let tick = self.tick_at(time);
+        tick.wrapping_add((self.start_of(tick) < time).into())
     }
 
-    /// The first reading that lies in `tick`.
-    #[inline(always)]
-    pub fn start_of(self, tick: u64) -> Nanos {
-        let nanos = self.nanos_per_tick.wrapping_mul(tick.into());
-        Nanos((nanos.wrapping_add(u64::MAX.into()) >> 64) as u64)
+    /// The first reading that lies in `tick`, which is also the length of that many ticks.
+    #[inline]
+    pub fn start_of(&self, tick: u64) -> Nanos {
+        Nanos(self.nanos_per_tick.ceil(tick))
     }
 }
 
@@ -165,21 +149,28 @@ mod tests {
     use super::*;
 
     #[test]
-    fn grid_agrees_with_division_around_every_boundary() {
+    fn a_ratio_agrees_with_division_around_every_multiple() {
         let mut rng = fastrand::Rng::with_seed(1);
-        for _ in 0..50_000 {
-            let period = 1_000_000 + (rng.u64(..Nanos::YEAR.0) >> rng.u32(..56));
-            let ticks = rng.u64(1..=1000);
-            let grid = Grid::new(Nanos(period), ticks);
-            let near = rng.u64(..Nanos::MAX.0) >> rng.u32(..60);
-            let (period, ticks) = (u128::from(period), u128::from(ticks));
-            let tick = u128::from(near) * ticks / period;
-            let start = (tick * period).div_ceil(ticks) as u64;
-            assert_eq!(grid.start_of(tick as u64), Nanos(start));
-            for time in [start.saturating_sub(1), start, start + 1, near] {
-                let (moment, exact) = (grid.locate(Nanos(time)), u128::from(time) * ticks);
-                assert_eq!(u128::from(moment.tick), exact / period);
-                assert_eq!(moment.inside, exact % period != 0);
+        let mut any = || (rng.u64(..) >> rng.u32(..64)).max(1);
+        for _ in 0..100_000 {
+            let (numerator, denominator, near) = (any(), any(), any());
+            let ratio = Ratio::new(numerator, denominator);
+            let multiple = near - near % denominator;
+            for factor in [
+                near,
+                multiple,
+                multiple.wrapping_sub(1),
+                multiple.wrapping_add(1),
+            ] {
+                let product = u128::from(factor) * u128::from(numerator);
+                assert_eq!(
+                    ratio.floor(factor),
+                    (product / u128::from(denominator)) as u64
+                );
+                assert_eq!(
+                    ratio.ceil(factor),
+                    product.div_ceil(denominator.into()) as u64
+                );
             }
         }
     }

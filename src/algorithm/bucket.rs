@@ -1,159 +1,192 @@
-//! The token bucket and the leaky bucket.
+//! The token bucket and the leaky bucket, both as the generic cell rate algorithm (GCRA).
 //!
-//! Time and permits share one unit, about a nanosecond's worth of the rate. The state is a
-//! single point on that scale: when everything taken so far has been paid off. Its distance from
-//! now is the debt, which is the tokens missing from a token bucket and the level of a leaky one.
+//! The state is the theoretical arrival time (TAT): the time at which everything taken so far has
+//! been paid off. Its distance from now is the debt, which is the tokens missing from a token
+//! bucket and the level of a leaky one. Time is counted in units of about a nanosecond, chosen so
+//! that a permit is a whole number of them.
 
-use super::word::{Field, Horizon};
-use super::{Algorithm, Carried, Refund, Request, Standing, State};
+use super::contract::{Algorithm, Booking, Bounds, Remaining, Request, Update, Usage};
+use super::history::History;
+use super::refund::Refund;
+use super::state::{Field, Horizon, State};
 use crate::policy::Rate;
-use crate::time::{Nanos, Pace, Wide};
+use crate::time::{Grid, Nanos, Ratio};
 
-#[derive(Clone, Copy, Debug)]
+const TAT: Field = Field::new(0, State::BITS - 1);
+/// Set if the last booking was a reservation. Debt above the burst may also come from settling or
+/// from a change of policy, and then it has no booked times that a refund must keep clear of.
+const RESERVED: Field = Field::new(State::BITS - 1, 1);
+
+#[derive(Clone, Debug)]
 pub(crate) struct Bucket {
-    pace: Pace,
+    bounds: Bounds,
+    units: Grid,
     /// Units in a permit.
     permit: u64,
-    /// The burst or capacity, in permits.
+    permits_per_unit: Ratio,
+    /// The burst or the capacity, in units.
     size: u64,
-    /// The largest debt that the state can hold. Anything further ahead is the wrapped past.
-    reach: u64,
-    pub(super) ahead: Nanos,
-    /// How long the whole size takes to refill or drain.
-    turnover: Nanos,
-    leaky: bool,
+    /// The largest debt that the state can hold. A TAT further ahead is the wrapped past.
+    max_debt: u64,
+    is_leaky: bool,
 }
 
+/// In units.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Level {
     now: u64,
     debt: u64,
+    is_reserved: bool,
 }
 
 impl Bucket {
     pub fn token(rate: Rate, burst: u64) -> Self {
-        let permit = units_per_permit(rate);
-        let pace = Pace::new(rate.amount() * permit, rate.nanos());
-        let refill = pace.time_for(burst * permit);
-        let horizon = Horizon::new(rate.nanos(), refill, pace.time_for(Field::WHOLE.max));
+        let (period, permit) = (rate.nanos(), units_per_permit(rate));
+        let units = Grid::new(period, rate.amount() * permit);
+        let refill = units.start_of(burst * permit);
+        let horizon = Horizon::new(period, refill, units.start_of(TAT.max));
         Self {
-            pace,
+            bounds: Bounds {
+                max_cost: burst,
+                period,
+                refill,
+                max_delay: horizon.max_delay,
+            },
+            units,
             permit,
-            size: burst,
+            permits_per_unit: Ratio::new(1, permit),
+            size: burst * permit,
             // Both the reading and this length were rounded down.
-            reach: pace.units_in(horizon.reach) + 2,
-            ahead: horizon.ahead,
-            turnover: refill,
-            leaky: false,
+            max_debt: units.tick_at(horizon.furthest) + 2,
+            is_leaky: false,
         }
     }
 
     pub fn leaky(rate: Rate, capacity: u64) -> Self {
         Self {
-            leaky: true,
+            is_leaky: true,
             ..Self::token(rate, capacity)
         }
     }
 
-    /// The units in `time`, unless the bucket can spare that much at once.
-    pub(super) fn uncovered(&self, time: Nanos) -> u64 {
-        let units = self.pace.units_in(time);
-        if self.allowed_debt() < units {
-            units
-        } else {
-            0
-        }
-    }
-
-    /// Debt beyond this is a queue of reservations.
-    fn allowed_debt(&self) -> u64 {
-        if self.leaky {
-            0
-        } else {
-            self.size * self.permit
-        }
-    }
-
-    /// A bucket that cannot fill past its burst less `permits`.
-    pub fn short_of(&self, level: Level, permits: u64) -> Level {
-        let debt = level.debt.max(permits.min(self.size) * self.permit);
-        Level { debt, ..level }
-    }
-
     pub fn is_leaky(&self) -> bool {
-        self.leaky
+        self.is_leaky
     }
 
-    fn behind(&self, state: State, now: Nanos, queued: u64) -> Level {
-        let level = self.unpack(state, now);
-        let debt = level.debt + queued.saturating_mul(self.permit).min(Field::WHOLE.max);
-        Level { debt, ..level }
-    }
-
-    /// How long until `cost` passes, behind `queued` permits.
-    pub fn time_behind(&self, state: State, now: Nanos, queued: u64, cost: u64) -> Nanos {
-        self.pace.time_for(
-            self.book(self.behind(state, now, queued), cost.min(self.size))
-                .1,
-        )
-    }
-
-    /// How long until a leaky bucket has room for `cost` behind `queued` permits.
-    pub fn overflow_behind(&self, state: State, now: Nanos, queued: u64, cost: u64) -> Nanos {
-        let room = self.size.saturating_sub(cost) * self.permit;
-        let level = if self.leaky {
-            self.behind(state, now, queued).debt
-        } else {
-            0
-        };
-        self.pace.time_for(level.saturating_sub(room))
-    }
-
-    /// Permits can come back only as far as the debt has stayed above them ever since, for a
-    /// bucket that filled up in between would have spilled them.
-    pub fn refund(&self, state: State, now: Nanos, refund: Refund) -> State {
-        let (level, booking) = (self.unpack(state, now), refund.booking);
-        let (booked, delay) = self.book(self.unpack(booking.before, booking.time), booking.cost);
-        let elapsed = if now > booking.time {
-            level.now.wrapping_sub(booked.now)
-        } else {
-            0
-        };
-        let left = booked.debt.saturating_sub(elapsed);
-        // Later reservations keep their times, so freeing an earlier one would book theirs twice.
-        if refund.reservations && level.debt > self.allowed_debt() && state != booking.after {
-            return state;
+    #[inline]
+    fn level(&self, state: State, now: Nanos) -> Level {
+        let now = self.units.tick_at(now);
+        let ahead = TAT.ahead_of(now, state);
+        let is_paid = ahead > self.max_debt || state == State::FRESH;
+        Level {
+            now,
+            debt: if is_paid { 0 } else { ahead },
+            is_reserved: RESERVED.unpack(state) == 1,
         }
-        let own = (booking.cost * self.permit).saturating_sub(elapsed.saturating_sub(delay));
-        let lowest = left
-            .saturating_sub(refund.others.saturating_mul(self.permit))
-            .max(own);
-        match (refund.amount * self.permit).min(lowest).min(level.debt) {
+    }
+
+    /// Even an empty level packs to its own time and not to [`State::FRESH`]. A call that loaded
+    /// the fresh state and then stalled could otherwise book at its old reading (the ABA problem).
+    #[inline]
+    fn state(&self, level: Level) -> State {
+        let tat = TAT.pack(level.now.wrapping_add(level.debt));
+        // Once in each wrap a debt falls on the fresh state, and moves a unit against the caller.
+        tat.max(State((level.debt > 0).into())) | RESERVED.pack(level.is_reserved.into())
+    }
+
+    /// The debt up to which a booking starts at once. Debt beyond it is a wait.
+    #[inline]
+    fn tolerance(&self) -> u64 {
+        if self.is_leaky { 0 } else { self.size }
+    }
+
+    /// The units until a call of `cost` units may start.
+    #[inline]
+    fn delay(&self, debt: u64, cost: u64) -> u64 {
+        if self.is_leaky {
+            debt
+        } else {
+            (debt + cost).saturating_sub(self.size)
+        }
+    }
+
+    /// The units in `permits`, up to more than any debt.
+    fn units_in(&self, permits: u64) -> u64 {
+        permits.saturating_mul(self.permit).min(TAT.max)
+    }
+
+    /// The state with `debt`, or with as much of it as can be booked ahead.
+    fn with_debt(&self, level: Level, debt: u64) -> State {
+        let most = self.size + self.units.tick_at(self.bounds.max_delay);
+        self.state(Level {
+            debt: debt.min(most.max(level.debt)),
+            is_reserved: self.has_reservations(level),
+            ..level
+        })
+    }
+
+    #[inline]
+    fn has_reservations(&self, level: Level) -> bool {
+        level.is_reserved && level.debt > self.tolerance()
+    }
+
+    /// Adds `permits` back, up to the burst, unless reservations are ahead.
+    #[inline]
+    pub fn add_back(&self, state: State, now: Nanos, permits: u64) -> Option<State> {
+        let level = self.level(state, now);
+        (!self.has_reservations(level)).then(|| match level.debt {
             0 => state,
-            // Paid off as of now. The fresh state is what a call that stalled earlier may have seen.
-            back if back == level.debt => Field::WHOLE.pack(level.now),
-            back => self.pack(Level {
-                debt: level.debt - back,
+            debt => self.state(Level {
+                debt: debt.saturating_sub(self.units_in(permits)),
+                is_reserved: false,
                 ..level
             }),
+        })
+    }
+
+    /// Takes `permits` whether or not they are there.
+    pub fn overdraw(&self, state: State, now: Nanos, permits: u64) -> State {
+        let level = self.level(state, now);
+        self.with_debt(level, level.debt + self.units_in(permits))
+    }
+
+    /// The bucket with at least `permits` missing from it.
+    pub fn short_of(&self, state: State, now: Nanos, permits: u64) -> State {
+        let (level, missing) = (
+            self.level(state, now),
+            self.units_in(permits).min(self.size),
+        );
+        if level.debt >= missing {
+            return state;
+        }
+        self.with_debt(level, missing)
+    }
+
+    /// The bucket as if it had held no more than `cost` when a pause ended, so that one call
+    /// passes then and the rest follow at the rate. `now` is not before `end`.
+    pub fn after_pause(&self, state: State, now: Nanos, end: Nanos, cost: u64) -> State {
+        let level = self.level(state, now);
+        let elapsed = now.since(end).min(self.bounds.refill);
+        let paid = self.units_in(cost) + self.units.tick_at(elapsed);
+        match self.tolerance().checked_sub(paid) {
+            Some(debt) if debt >= level.debt && elapsed < self.bounds.refill => {
+                self.with_debt(level, debt)
+            }
+            _ => state,
         }
     }
 
-    /// Keeps the debt in permits, rounded up.
-    pub fn carry(&self, old: &Self, state: State, now: Nanos) -> Carried {
-        let owed = u128::from(old.unpack(state, now).debt) * u128::from(self.permit);
-        let most = self.size * self.permit + self.pace.units_in(self.ahead);
-        let pack = |debt| {
-            self.pack(Level {
-                now: self.pace.units_in(now),
-                debt,
-            })
-        };
-        match owed.div_ceil(old.permit.into()) {
-            0 => Ok(State::FRESH),
-            debt if debt <= most.into() => Ok(pack(debt as u64)),
-            _ => Err(pack(most)),
-        }
+    /// How long until `cost` passes, if `queued` permits go first.
+    pub fn time_behind(&self, state: State, now: Nanos, queued: u64, cost: u64) -> Nanos {
+        let debt = self.level(state, now).debt + self.units_in(queued);
+        self.units
+            .start_of(self.delay(debt, self.units_in(cost).min(self.size)))
+    }
+
+    /// How long until a leaky bucket has room for `cost`, if `queued` permits go first.
+    pub fn time_until_room(&self, state: State, now: Nanos, queued: u64, cost: u64) -> Nanos {
+        let level = self.level(state, now).debt + self.units_in(queued) + self.units_in(cost);
+        self.units.start_of(level.saturating_sub(self.size))
     }
 }
 
@@ -172,63 +205,139 @@ fn units_per_permit(rate: Rate) -> u64 {
 }
 
 impl Algorithm for Bucket {
-    type Usage = Level;
+    type View = Level;
 
-    #[inline(always)]
-    fn unpack(&self, state: State, now: Nanos) -> Level {
-        let now = self.pace.units_in(now);
-        let ahead = Field::WHOLE.ahead_of(now, state);
-        let paid = ahead > self.reach || state == State::FRESH;
-        let debt = if paid { 0 } else { ahead };
-        Level { now, debt }
+    #[inline]
+    fn bounds(&self) -> &Bounds {
+        &self.bounds
     }
 
-    #[inline(always)]
-    fn pack(&self, level: Level) -> State {
-        // Once a wrap the point falls on the fresh state, and moves a unit against the caller.
-        State(
-            Field::WHOLE
-                .pack(level.now.wrapping_add(level.debt))
-                .0
-                .max(1),
+    #[inline]
+    fn view(&self, state: State, _: &impl History, now: Nanos) -> Level {
+        self.level(state, now)
+    }
+
+    #[inline]
+    fn remaining(&self, level: Level) -> Remaining {
+        let is_draining = self.is_leaky && level.debt > 0;
+        let room = if is_draining {
+            0
+        } else {
+            self.size.saturating_sub(level.debt)
+        };
+        Remaining::new(
+            self.permits_per_unit.floor(room),
+            self.units.start_of(level.debt),
         )
     }
 
     #[inline(always)]
-    fn max_cost(&self) -> u64 {
-        self.size
-    }
-
-    #[inline(always)]
-    fn book(&self, level: Level, cost: u64) -> (Level, u64) {
-        let debt = level.debt + cost * self.permit;
-        let delay = if self.leaky {
-            level.debt
-        } else {
-            debt.saturating_sub(self.size * self.permit)
+    fn book(
+        &self,
+        level: Level,
+        _: &impl History,
+        request: Request,
+    ) -> Result<Booking<Level>, Nanos> {
+        let cost = request.cost * self.permit;
+        let units = self.delay(level.debt, cost);
+        let mut delay = Nanos::ZERO;
+        if units > 0 {
+            let allowed = if request.max_wait == Nanos::ZERO {
+                0
+            } else if self.is_leaky {
+                let wanted = request.max_wait.min(self.bounds.refill);
+                self.units.tick_at(wanted).min(self.size - cost)
+            } else {
+                self.units
+                    .tick_at(request.max_wait.min(self.bounds.max_delay))
+            };
+            if units > allowed {
+                return Err(self.units.start_of(units - allowed));
+            }
+            delay = self.units.start_of(units);
+        }
+        let after = Level {
+            now: level.now,
+            debt: level.debt + cost,
+            is_reserved: units > 0,
         };
-        (Level { debt, ..level }, delay)
+        Ok(Booking {
+            after,
+            update: Update::State(self.state(after)),
+            delay,
+        })
     }
 
-    #[inline(always)]
-    fn max_delay(&self, request: Request) -> u64 {
-        if self.leaky {
-            let wanted = self.pace.units_in(request.max_wait.min(self.turnover));
-            wanted.min((self.size - request.cost) * self.permit)
+    /// Reservations keep their times, so while any is ahead, the TAT may move back only as far as
+    /// that books no time twice. For a token bucket that is the refund less what was booked
+    /// behind it, as in Go's `x/time/rate`. A leaky bucket has no slack, and takes permits back
+    /// only from the end of its queue.
+    fn refund(&self, usage: &mut Usage, now: Nanos, refund: &mut Refund) {
+        let mut level = self.level(usage.state, now);
+        let owed = self.units_in(refund.amount).saturating_sub(refund.returned);
+        let waited = self
+            .units
+            .tick_at(now.since(refund.asked).min(self.bounds.max_delay));
+        let debt_when_asked = Level {
+            debt: level.debt + waited,
+            ..level
+        };
+        let back = if !self.has_reservations(debt_when_asked) {
+            owed
+        } else if let Some(before) = refund.before {
+            let before = self.level(before, refund.decided);
+            let booked = (before.debt + self.units_in(refund.cost)).saturating_sub(refund.returned);
+            let tat_gain = level
+                .now
+                .wrapping_add(level.debt)
+                .wrapping_sub(before.now.wrapping_add(booked));
+            let behind = tat_gain.cast_signed().max(0).cast_unsigned();
+            if behind == 0 && refund.amount == refund.cost {
+                level.is_reserved = self.has_reservations(before) || tat_gain != 0;
+            }
+            if self.is_leaky && behind > 0 {
+                0
+            } else {
+                owed.saturating_sub(behind)
+            }
         } else {
-            self.pace.units_in(request.max_wait.min(self.ahead))
+            0
+        };
+        refund.returned += back;
+        refund.is_open = back < owed && level.debt > back;
+        if back > 0 && level.debt > 0 {
+            level.debt = level.debt.saturating_sub(back);
+            usage.state = self.state(level);
         }
     }
 
-    #[inline(always)]
-    fn standing(&self, level: Level) -> Standing {
-        let draining = self.leaky && level.debt > 0;
-        let room = (self.size * self.permit).saturating_sub(level.debt);
-        Standing {
-            spare: Wide::new(if draining { 0 } else { room.into() }),
-            parts_per_permit: self.permit,
-            until_new: level.debt,
-            pace: self.pace,
-        }
+    /// Debt up to the slower policy's burst is kept in permits, and debt beyond it as a time. So a
+    /// change to a much slower rate leaves no long wait, and changing back restores the same debt.
+    fn migrate(&self, old: &Self, usage: &Usage, now: Nanos) -> Usage {
+        let debt = old.level(usage.state, now).debt;
+        // The same number of permits takes longer at the slower rate.
+        let permits_in = |bucket: &Self, time: &Self| {
+            u128::from(bucket.units.tick_at(bucket.bounds.period) / bucket.permit)
+                * u128::from(time.bounds.period.0)
+        };
+        let in_permits = match permits_in(self, old).cmp(&permits_in(old, self)) {
+            std::cmp::Ordering::Less => debt.min(old.units_in(self.bounds.max_cost)),
+            std::cmp::Ordering::Equal => debt,
+            std::cmp::Ordering::Greater => debt.min(old.size),
+        };
+        let as_time = old
+            .units
+            .start_of(debt - in_permits)
+            .min(self.bounds.max_delay);
+        let debt = (u128::from(in_permits) * u128::from(self.permit)).div_ceil(old.permit.into())
+            + u128::from(self.units.round_up(as_time));
+        let debt = debt.try_into().unwrap_or(u64::MAX);
+        self.with_debt(self.level(State::FRESH, now), debt).into()
+    }
+
+    #[inline]
+    fn merge(&self, floor: &Usage, other: &Usage, now: Nanos) -> Option<Usage> {
+        let debt = |usage: &Usage| self.level(usage.state, now).debt;
+        (debt(other) > debt(floor)).then(|| other.state.into())
     }
 }

@@ -2,26 +2,27 @@
 //!
 //! The state is the last window that holds a booking: `end tick | opened late | used`.
 
-use super::word::{Field, Horizon};
-use super::{Algorithm, Carried, Refund, Request, Standing, State, end_under};
+use super::contract::{Algorithm, Booking, Bounds, Remaining, Request, Update, Usage, grace};
+use super::history::History;
+use super::refund::Refund;
+use super::state::{Field, Horizon, State};
 use crate::policy::Rate;
 use crate::time::{Grid, Moment, Nanos};
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct FixedWindow {
-    amount: u64,
+    bounds: Bounds,
     grid: Grid,
     /// Ticks in a window. An aligned window is one tick.
     length: u64,
     /// The most ticks ahead that a window can end. Anything further is the wrapped past.
-    reach: u64,
-    pub(super) ahead: Nanos,
+    furthest: u64,
     used: Field,
     late: Field,
     end: Field,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Window {
     now: Moment,
     end: u64,
@@ -51,148 +52,203 @@ impl FixedWindow {
         let grid = Grid::new(period, length);
         let horizon = Horizon::new(period, period, period.times(end.max / length));
         Self {
-            amount: rate.amount(),
+            bounds: Bounds {
+                max_cost: rate.amount(),
+                period,
+                refill: period,
+                max_delay: horizon.max_delay,
+            },
             grid,
             length,
-            reach: grid.locate(horizon.reach).tick + 2,
-            ahead: horizon.ahead,
+            furthest: grid.tick_at(horizon.furthest) + 2,
             used,
             late,
             end,
         }
     }
 
-    #[inline(always)]
+    /// If no window holds a booking, this is the one that a call would open.
+    #[inline]
+    fn window(&self, state: State, now: Nanos) -> Window {
+        let now = self.grid.locate(now);
+        let left = self.end.ahead_of(now.tick, state);
+        let (left, late, used) = if state != State::FRESH && (1..=self.furthest).contains(&left) {
+            (left, self.late.unpack(state) == 1, self.used.unpack(state))
+        } else {
+            let late = now.inside && self.length > 1;
+            (self.length + u64::from(late), late, 0)
+        };
+        Window {
+            now,
+            end: now.tick + left,
+            late,
+            used,
+        }
+    }
+
+    #[inline]
+    fn state(&self, window: Window) -> State {
+        self.end.pack(window.end) | self.late.pack(window.late.into()) | self.used.pack(window.used)
+    }
+
+    #[inline]
     fn opening(&self, window: Window) -> u64 {
         window
             .end
             .saturating_sub(self.length + u64::from(window.late))
     }
 
-    /// Only into the window that the permits came from.
-    pub fn refund(&self, state: State, now: Nanos, refund: Refund) -> State {
-        let (mut window, booking) = (self.unpack(state, now), refund.booking);
-        if window.used == 0 || window.end != self.unpack(booking.after, booking.time).end {
-            return state;
-        }
-        window.used = window.used.saturating_sub(refund.amount);
-        if window.used == 0 && self.opening(window) > window.now.tick {
-            // The reserved window is gone, and the one before it is the last again. Only the
-            // call that moved on from that one knows how full it was.
-            let earlier = self.unpack(booking.before, now);
-            if earlier.used == 0 || earlier.end < window.end {
-                return self.pack(earlier);
-            }
-            (window.end, window.late, window.used) = (window.end - self.length, false, self.amount);
-        }
-        self.pack(window)
+    #[inline]
+    fn is_open(&self, window: Window) -> bool {
+        self.opening(window) <= window.now.tick
     }
 
-    pub fn carry(&self, old: &Self, state: State, now: Nanos) -> Carried {
-        let (was, mut window) = (old.unpack(state, now), self.unpack(State::FRESH, now));
-        if was.used == 0 {
-            return Ok(State::FRESH);
-        }
-        let reserved = old.opening(was).saturating_sub(was.now.tick);
-        let (period, old_period) = (
-            self.grid.start_of(self.length),
-            old.grid.start_of(old.length),
-        );
-        let opened = old.grid.start_of(old.opening(was));
-        window.used = was.used;
-        if self.length > 1 {
-            window.end = self.grid.round_up(end_under(
-                period,
-                old_period,
-                (opened, old.grid.start_of(was.end)),
-                now,
-            ));
-            window.late = reserved == 0 && window.end > window.now.tick + self.length;
+    /// How many windows `used` permits fill. It is more than one only after a change of policy.
+    fn windows_for(&self, used: u64) -> u64 {
+        used.div_ceil(self.bounds.max_cost).max(1)
+    }
+
+    /// The end of a window that a call opened under `old`, if its period changes `now`.
+    ///
+    /// The window keeps its opening, so that changing back and forth cannot keep it from ending.
+    /// Under a shorter period it lasts for as many periods as its count fills.
+    fn end_after_change(&self, old: &Self, was: Window, now: Nanos) -> Nanos {
+        let (end, period) = (old.grid.start_of(was.end), self.bounds.period);
+        let opening = end.since(old.bounds.period.times(old.windows_for(was.used)));
+        if period > old.bounds.period {
+            end.max(opening + period)
         } else {
-            window.end = self.grid.locate(opened.max(now)).tick + 1;
-            if period != old_period {
-                // The windows on the way to a reserved one may fall in the same new one.
-                window.used = self.used.max.min(
-                    was.used
-                        .saturating_add(reserved.saturating_mul(old.used.max)),
-                );
-            }
+            let filled = opening + period.times(self.windows_for(was.used));
+            end.min(filled.max(now + grace(period)))
         }
-        let last = self.grid.round_up(now + self.ahead + period);
-        if window.end > last {
-            return Err(self.pack(Window {
-                end: last,
-                ..window
-            }));
-        }
-        Ok(self.pack(window))
     }
 }
 
 impl Algorithm for FixedWindow {
-    type Usage = Window;
+    type View = Window;
 
-    #[inline(always)]
-    fn unpack(&self, state: State, now: Nanos) -> Window {
-        let now = self.grid.locate(now);
-        let (used, left) = (self.used.unpack(state), self.end.ahead_of(now.tick, state));
-        let (left, late, used) = if used > 0 && (1..=self.reach).contains(&left) {
-            (left, self.late.unpack(state) == 1, used)
-        } else {
-            let late = now.inside && self.length > 1;
-            (self.length + u64::from(late), late, 0)
+    #[inline]
+    fn bounds(&self) -> &Bounds {
+        &self.bounds
+    }
+
+    #[inline]
+    fn view(&self, state: State, _: &impl History, now: Nanos) -> Window {
+        self.window(state, now)
+    }
+
+    #[inline]
+    fn remaining(&self, window: Window) -> Remaining {
+        let (permits, busy_until) = match (self.is_open(window), window.used) {
+            (true, 0) => return Remaining::new(self.bounds.max_cost, Nanos::ZERO),
+            (true, used) => (self.bounds.max_cost.saturating_sub(used), window.end),
+            (false, 0) => (0, self.opening(window)),
+            (false, _) => (0, window.end),
         };
-        let end = now.tick + left;
-        Window {
-            now,
-            end,
-            late,
-            used,
-        }
-    }
-
-    #[inline(always)]
-    fn pack(&self, window: Window) -> State {
-        self.end.pack(window.end) | self.late.pack(window.late.into()) | self.used.pack(window.used)
-    }
-
-    #[inline(always)]
-    fn max_cost(&self) -> u64 {
-        self.amount
-    }
-
-    #[inline(always)]
-    fn book(&self, mut window: Window, cost: u64) -> (Window, u64) {
-        window.used += cost;
-        if window.used > self.amount {
-            (window.end, window.late, window.used) = (window.end + self.length, false, cost);
-        }
-        let opening = self.opening(window);
-        if opening <= window.now.tick {
-            return (window, 0);
-        }
-        (window, self.grid.start_of(opening).since(window.now.time).0)
-    }
-
-    #[inline(always)]
-    fn max_delay(&self, request: Request) -> u64 {
-        request.max_wait.min(self.ahead).0
-    }
-
-    #[inline(always)]
-    fn standing(&self, window: Window) -> Standing {
-        if window.used == 0 {
-            return Standing::whole(self.amount, Nanos::ZERO);
-        }
-        let open = self.opening(window) <= window.now.tick;
-        let remaining = if open {
-            self.amount.saturating_sub(window.used)
-        } else {
-            0
-        };
-        Standing::whole(
-            remaining,
-            self.grid.start_of(window.end).since(window.now.time),
+        Remaining::new(
+            permits,
+            self.grid.start_of(busy_until).since(window.now.time),
         )
+    }
+
+    #[inline(always)]
+    fn book(
+        &self,
+        mut window: Window,
+        _: &impl History,
+        request: Request,
+    ) -> Result<Booking<Window>, Nanos> {
+        window.used += request.cost;
+        if window.used > self.bounds.max_cost {
+            (window.end, window.late, window.used) =
+                (window.end + self.length, false, request.cost);
+        }
+        let mut delay = Nanos::ZERO;
+        if !self.is_open(window) {
+            let opening = self.grid.start_of(self.opening(window));
+            delay = request.accept(opening.since(window.now.time), self.bounds.max_delay)?;
+        }
+        Ok(Booking {
+            after: window,
+            update: Update::State(self.state(window)),
+            delay,
+        })
+    }
+
+    /// The state has only the last window. A refund for an earlier one stays open until the later
+    /// ones are cancelled. So does the refund of the call that opened a reserved window, because
+    /// it alone knows how full the window before was.
+    fn refund(&self, usage: &mut Usage, now: Nanos, refund: &mut Refund) {
+        let mut window = self.window(usage.state, now);
+        let is_reserved = !self.is_open(window);
+        let Some(time) = refund.counted_at(now) else {
+            refund.is_open = false;
+            return;
+        };
+        let is_own = (self.opening(window)..window.end).contains(&self.grid.tick_at(time))
+            || self.grid.start_of(window.end) == refund.end;
+        if !is_own {
+            refund.is_open = is_reserved;
+            return;
+        }
+        refund.take_from(&mut window.used);
+        let is_earlier = |before: &State| {
+            let before = self.window(*before, now);
+            is_reserved && (before.end < window.end || self.is_open(before))
+        };
+        let earlier = refund.before.filter(is_earlier);
+        refund.is_open = earlier.is_some() && window.used > 0;
+        usage.state = match earlier {
+            Some(earlier) if window.used == 0 => earlier,
+            // An emptied window closes. It reads as full to a call that stalled before now.
+            None if window.used == 0 && !is_reserved => self.state(Window {
+                end: window.now.tick,
+                used: self.bounds.max_cost,
+                ..window
+            }),
+            _ => self.state(window),
+        };
+    }
+
+    fn migrate(&self, old: &Self, usage: &Usage, now: Nanos) -> Usage {
+        let (was, mut window) = (old.window(usage.state, now), self.window(State::FRESH, now));
+        let is_same_period = self.bounds.period == old.bounds.period;
+        let end = if is_same_period {
+            old.grid.start_of(was.end)
+        } else if self.length > 1 {
+            self.end_after_change(old, was, now)
+        } else {
+            old.grid.start_of(old.opening(was)).max(now) + Nanos(1)
+        };
+        let last = now + self.bounds.max_delay + self.bounds.period;
+        window.end = self.grid.round_up(end.min(last));
+        window.late =
+            self.length > 1 && old.is_open(was) && window.end > window.now.tick + self.length;
+        window.used = was.used;
+        let reserved_ticks = old.opening(was).saturating_sub(was.now.tick);
+        if !is_same_period && reserved_ticks > 0 && was.used <= old.bounds.max_cost {
+            // The windows on the way to a reserved one may fall in the same new one.
+            let on_the_way = reserved_ticks.div_ceil(old.length);
+            window.used += on_the_way
+                .saturating_mul(old.bounds.max_cost)
+                .min(self.used.max);
+        }
+        window.used = window.used.min(self.used.max);
+        self.state(window).into()
+    }
+
+    fn merge(&self, floor: &Usage, other: &Usage, now: Nanos) -> Option<Usage> {
+        let [floor, other] = [floor, other].map(|usage| self.window(usage.state, now));
+        let is_idle = |window: Window| window.used == 0 && self.is_open(window);
+        let (earlier, mut merged) = match (is_idle(floor), is_idle(other)) {
+            (_, true) => return None,
+            (true, _) => return Some(self.state(other).into()),
+            _ if other.end > floor.end => (floor, other),
+            _ => (other, floor),
+        };
+        if earlier.end > self.opening(merged) {
+            merged.used = merged.used.max(earlier.used);
+        }
+        (merged != floor).then(|| self.state(merged).into())
     }
 }

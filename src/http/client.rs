@@ -5,11 +5,12 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use http::{Extensions, HeaderName, header};
 use ipnet::IpNet;
 
-use super::Head;
+use super::head::Head;
 
 /// The header to which your proxies add the address that they were called from. Only that one is
 /// read, because a proxy passes the other through as the client wrote it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum ProxyHeader {
     /// `X-Forwarded-For`
     XForwardedFor,
@@ -95,7 +96,7 @@ pub(super) enum Client {
 }
 
 impl Client {
-    #[inline(always)]
+    #[inline]
     fn of(address: IpAddr) -> Self {
         match address.to_canonical() {
             IpAddr::V4(address) => Self::V4(address.to_bits().into()),
@@ -104,7 +105,7 @@ impl Client {
     }
 
     /// The first of a /64.
-    #[inline(always)]
+    #[inline]
     pub fn address(self) -> IpAddr {
         match self {
             Self::V4(bits) => Ipv4Addr::from_bits(bits as u32).into(),
@@ -113,7 +114,7 @@ impl Client {
     }
 }
 
-#[inline(always)]
+#[inline]
 fn peer(extensions: &Extensions) -> Option<&SocketAddr> {
     let peer = extensions
         .get::<axum::extract::ConnectInfo<SocketAddr>>()
@@ -128,7 +129,7 @@ fn peer(extensions: &Extensions) -> Option<&SocketAddr> {
     peer.or_else(|| extensions.get())
 }
 
-#[inline(always)]
+#[inline]
 pub(super) fn client(request: &Head<'_>, proxies: Option<&Proxies>) -> Option<Client> {
     Some(match (peer(request.extensions)?, proxies) {
         (peer, Some(proxies)) => proxies.origin(peer, request),

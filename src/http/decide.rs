@@ -1,50 +1,73 @@
 //! What a request owes a layer's limits, and what they make of it.
 
-use std::sync::atomic::Ordering;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use smallvec::{SmallVec, smallvec};
 
-use super::Head;
-use super::client::{Client, client};
-use super::layer::{Mode, Settings};
-use super::limit::{NoKey, Part, Source};
+use super::client::{Client, Proxies, client};
+use super::head::Head;
+use super::limit::{FromRequest, NoKey, Part, Source};
 use super::report::{Outcome, report};
-use super::response::{Quota, Refusal};
-use crate::algorithm::Request;
-use crate::{Charge, Denied, Grant, Refused, several, wait};
+use super::response::{Headers, Quota, Refusal};
+use crate::decision::{Denied, Grant};
+use crate::operations::{Charge, Refused, all};
+
+/// What becomes of a request that is over a limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Mode {
+    /// It is refused at once.
+    #[default]
+    Refuse,
+    /// It waits its turn for at most this long, and is otherwise refused.
+    Delay(Duration),
+    /// It is counted and let through. No response gets rate-limit headers.
+    DryRun,
+}
+
+#[derive(Clone)]
+pub(super) struct Settings {
+    pub limits: Vec<Part>,
+    pub exempt: Option<FromRequest<bool>>,
+    pub proxies: Option<Proxies>,
+    pub mode: Mode,
+    pub headers: Headers,
+    pub dry_run_refusals: Arc<AtomicU64>,
+}
 
 type Few<T> = SmallVec<[T; 2]>;
 
 /// What a request owes one of the layer's limits.
 #[derive(Clone, Copy)]
-pub(super) struct Due<K> {
+pub(super) struct LimitCharge<K> {
     pub limit: usize,
     pub key: K,
     pub cost: u64,
 }
 
 #[derive(Default)]
-pub(super) struct Dues {
-    local: Few<Due<u64>>,
+pub(super) struct Charges {
+    local: Few<LimitCharge<u64>>,
     /// Always empty without the feature `redis`.
-    remote: Vec<Due<String>>,
+    remote: Vec<LimitCharge<String>>,
 }
 
 /// Why a request does not simply go on.
-pub(super) enum Hitch {
+pub(super) enum NotAdmitted {
     NoKey(NoKey),
     Refused(Refusal),
     /// It must wait for a local limit, or ask Redis.
-    Later(Dues),
+    Deferred(Charges),
 }
 
 impl Part {
-    fn lacks_key(&self, why: NoKey) -> Hitch {
+    fn lacks_key(&self, why: NoKey) -> NotAdmitted {
         if why == NoKey::Missing {
             report(Outcome::NoPeer, self.name);
         }
-        Hitch::NoKey(why)
+        NotAdmitted::NoKey(why)
     }
 }
 
@@ -55,7 +78,7 @@ impl Settings {
         &self,
         request: &Head<'_>,
         quota: &mut Option<Quota>,
-    ) -> Result<(), Hitch> {
+    ) -> Result<(), NotAdmitted> {
         if self
             .exempt
             .as_ref()
@@ -80,19 +103,19 @@ impl Settings {
         let key = local
             .key(request, client)
             .map_err(|why| part.lacks_key(why))?;
-        match &local.limit(key).reserve(Request::now(cost)) {
+        match &local.handle(key).try_acquire(cost) {
             Ok(grant) => {
                 self.admit(0, grant, quota);
                 Ok(())
             }
             &Err(denied) => {
-                let local = smallvec![Due {
+                let local = smallvec![LimitCharge {
                     limit: 0,
                     key,
                     cost
                 }];
                 self.wait_or_refuse(
-                    Dues {
+                    Charges {
                         local,
                         remote: Vec::new(),
                     },
@@ -109,8 +132,8 @@ impl Settings {
         request: &Head<'_>,
         client: Option<Client>,
         quota: &mut Option<Quota>,
-    ) -> Result<(), Hitch> {
-        let mut dues = Dues::default();
+    ) -> Result<(), NotAdmitted> {
+        let mut charges = Charges::default();
         for (limit, part) in self.limits.iter().enumerate() {
             let Some(cost) = part.cost_of(request) else {
                 continue;
@@ -118,98 +141,121 @@ impl Settings {
             let noted = match &part.source {
                 Source::Local(local) => local
                     .key(request, client)
-                    .map(|key| dues.local.push(Due { limit, key, cost })),
+                    .map(|key| charges.local.push(LimitCharge { limit, key, cost })),
                 #[cfg(feature = "redis")]
                 Source::Remote(remote) => remote
                     .key(request, client)
-                    .map(|key| dues.remote.push(Due { limit, key, cost })),
+                    .map(|key| charges.remote.push(LimitCharge { limit, key, cost })),
             };
             noted.map_err(|why| part.lacks_key(why))?;
         }
-        if !dues.remote.is_empty() {
-            return Err(Hitch::Later(dues));
+        if !charges.remote.is_empty() {
+            return Err(NotAdmitted::Deferred(charges));
         }
-        let (mut charges, mut grants) = (Few::new(), Few::new());
-        self.list(&dues.local, &mut charges, &mut grants);
-        if let Err(refused) = several::try_acquire(&charges, &mut grants) {
-            return self.wait_or_refuse(dues, refused, quota);
+        match all(&*self.local_charges(&charges.local)).try_acquire() {
+            Ok(grants) => self.admit_by_tightest(&charges, &grants, quota),
+            Err(refused) => return self.wait_or_refuse(charges, refused, quota),
         }
-        self.admit_by_tightest(&dues, &grants, quota);
         Ok(())
     }
 
     #[inline]
     fn wait_or_refuse(
         &self,
-        dues: Dues,
+        charges: Charges,
         refused: Refused,
         quota: &mut Option<Quota>,
-    ) -> Result<(), Hitch> {
+    ) -> Result<(), NotAdmitted> {
         if self.may_wait(refused) {
-            return Err(Hitch::Later(dues));
+            return Err(NotAdmitted::Deferred(charges));
         }
-        self.refuse(dues.local[refused.index].limit, refused.denied, quota)
-            .map_err(Hitch::Refused)
+        self.refuse(charges.local[refused.index].limit, refused.denied, quota)
+            .map_err(NotAdmitted::Refused)
     }
 
     /// As [`Self::decide`], for a request that it has put off.
-    pub(super) async fn decide_later(
+    pub(super) async fn decide_deferred(
         &self,
-        dues: Dues,
+        charges: Charges,
         quota: &mut Option<Quota>,
     ) -> Result<(), Refusal> {
         #[cfg(feature = "redis")]
         let start = tokio::time::Instant::now();
-        let (mut charges, mut grants) = (Few::new(), Few::new());
-        self.list(&dues.local, &mut charges, &mut grants);
-        let limit_of = |refused: Refused| dues.local[refused.index].limit;
-        let mut outcome = several::try_acquire(&charges, &mut grants);
+        let local = self.local_charges(&charges.local).into_vec();
+        let limit_of = |refused: Refused| charges.local[refused.index].limit;
+        let mut outcome = all(&local).try_acquire();
         if let Err(refused) = outcome
             && self.may_wait(refused)
         {
             report(Outcome::Delayed, self.limits[limit_of(refused)].name);
-            outcome = wait::on_tokio(&charges, &mut grants, self.max_wait().into()).await;
+            outcome = all(local.clone()).acquire_within(self.max_wait()).await;
         }
-        if let Err(refused) = outcome {
-            return self.refuse(limit_of(refused), refused.denied, quota);
-        }
+        #[cfg_attr(not(feature = "redis"), expect(unused_mut))]
+        let mut grants = match outcome {
+            Ok(grants) => grants,
+            Err(refused) => return self.refuse(limit_of(refused), refused.denied, quota),
+        };
 
         #[cfg(feature = "redis")]
         match self
             .ask_redis(
-                &dues.remote,
+                &charges.remote,
                 self.max_wait().saturating_sub(start.elapsed()),
             )
             .await
         {
-            Ok(remote) => grants.extend(remote.into_iter().map(Some)),
+            Ok(remote) => grants.extend(remote),
             Err((limit, denied)) => {
-                several::refund_all(&charges, &mut grants);
+                local
+                    .iter()
+                    .zip(grants)
+                    .for_each(|(charge, grant)| charge.handle.refund(grant));
                 return self.refuse(limit, denied, quota);
             }
         }
-        self.admit_by_tightest(&dues, &grants, quota);
+        self.admit_by_tightest(&charges, &grants, quota);
         Ok(())
     }
 
-    #[inline(always)]
-    fn list<'a>(
-        &'a self,
-        dues: &[Due<u64>],
-        charges: &mut Few<Charge<'a>>,
-        grants: &mut Few<Option<Grant>>,
-    ) {
-        for &Due { limit, key, cost } in dues {
-            match &self.limits[limit].source {
-                Source::Local(local) => charges.push(Charge {
-                    limit: local.limit(key),
-                    cost,
-                }),
+    /// Returns a grant for each charge once all may be used, or the limit that refused.
+    #[cfg(feature = "redis")]
+    async fn ask_redis(
+        &self,
+        charges: &[LimitCharge<String>],
+        max_wait: Duration,
+    ) -> Result<Vec<Grant>, (usize, Denied)> {
+        let mut grants = Vec::with_capacity(charges.len());
+        for charge in charges {
+            let Source::Remote(remote) = &self.limits[charge.limit].source else {
+                unreachable!("only a limit on Redis has a key in text");
+            };
+            let decision = remote
+                .limiter
+                .reserve(&charge.key, charge.cost, max_wait)
+                .await;
+            grants.push(decision.map_err(|denied| (charge.limit, denied))?);
+        }
+        if let Some(delay) = grants
+            .iter()
+            .map(Grant::delay)
+            .max()
+            .filter(|delay| !delay.is_zero())
+        {
+            tokio::time::sleep(delay).await;
+        }
+        Ok(grants)
+    }
+
+    #[inline]
+    fn local_charges(&self, charges: &[LimitCharge<u64>]) -> Few<Charge<'_>> {
+        let charge =
+            |&LimitCharge { limit, key, cost }: &LimitCharge<u64>| match &self.limits[limit].source
+            {
+                Source::Local(local) => local.handle(key).charge(cost),
                 #[cfg(feature = "redis")]
                 Source::Remote(_) => unreachable!("only a local limit has a fingerprint"),
-            }
-            grants.push(None);
-        }
+            };
+        charges.iter().map(charge).collect()
     }
 
     fn max_wait(&self) -> Duration {
@@ -224,21 +270,21 @@ impl Settings {
     }
 
     /// An admitted request is told of the limit that has the least left.
-    fn admit_by_tightest(&self, dues: &Dues, grants: &[Option<Grant>], quota: &mut Option<Quota>) {
-        let limits = dues
+    fn admit_by_tightest(&self, charges: &Charges, grants: &[Grant], quota: &mut Option<Quota>) {
+        let limits = charges
             .local
             .iter()
-            .map(|due| due.limit)
-            .chain(dues.remote.iter().map(|due| due.limit));
+            .map(|charge| charge.limit)
+            .chain(charges.remote.iter().map(|charge| charge.limit));
         if let Some((limit, grant)) = limits
-            .zip(grants.iter().flatten())
+            .zip(grants)
             .min_by_key(|(_, grant)| grant.remaining())
         {
             self.admit(limit, grant, quota);
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn admit(&self, limit: usize, grant: &Grant, quota: &mut Option<Quota>) {
         report(Outcome::Admitted, self.limits[limit].name);
         if self.tells_quota() {
@@ -271,12 +317,12 @@ impl Settings {
         })
     }
 
-    #[inline(always)]
+    #[inline]
     fn tells_quota(&self) -> bool {
         (self.headers.standard || self.headers.legacy) && self.mode != Mode::DryRun
     }
 
-    #[inline(always)]
+    #[inline]
     fn quota(&self, limit: usize, remaining: u64, reset: Duration) -> Option<Quota> {
         let part = &self.limits[limit];
         Some(Quota::new(

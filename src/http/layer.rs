@@ -1,38 +1,16 @@
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::sync::atomic::Ordering;
 
 use ipnet::IpNet;
 
-use super::Head;
 use super::client::{Proxies, ProxyHeader};
-use super::limit::{FromRequest, Limit, Part};
-use super::response::{EmptyResponse, Headers};
+use super::decide::{Mode, Settings};
+use super::head::Head;
+use super::limit::Limit;
+use super::response::{EmptyResponse, Headers, Refusal};
 use super::service::RateLimit;
-use crate::Policy;
-
-/// What becomes of a request that is over a limit.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Mode {
-    /// It is refused at once.
-    #[default]
-    Refuse,
-    /// It waits its turn for at most this long, and is otherwise refused.
-    Delay(Duration),
-    /// It is counted and let through. No response gets rate-limit headers.
-    DryRun,
-}
-
-#[derive(Clone)]
-pub(super) struct Settings {
-    pub limits: Vec<Part>,
-    pub exempt: Option<FromRequest<bool>>,
-    pub proxies: Option<Proxies>,
-    pub mode: Mode,
-    pub headers: Headers,
-    pub dry_run_refusals: Arc<AtomicU64>,
-}
+use crate::policy::Policy;
 
 /// Gates requests by one or more limits, all or nothing. Every route that it is put on and every
 /// clone of it share those limits.
@@ -143,7 +121,7 @@ impl<R> RateLimitLayer<R> {
     /// let app: axum::Router = axum::Router::new().layer(layer);
     /// # Ok::<(), tickgate::Error>(())
     /// ```
-    pub fn response<B, F: Fn(&super::Refusal) -> http::Response<B>>(
+    pub fn response<B, F: Fn(&Refusal) -> http::Response<B>>(
         self,
         respond: F,
     ) -> RateLimitLayer<F> {

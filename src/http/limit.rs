@@ -7,9 +7,14 @@ use std::sync::Arc;
 
 use http::HeaderName;
 
-use super::Head;
 use super::client::Client;
-use crate::{KeyedLimiter, Limiter, Policy};
+use super::head::Head;
+use crate::keyed::KeyedLimiter;
+use crate::limiter::Limiter;
+use crate::operations::{Handle, Place};
+use crate::policy::Policy;
+#[cfg(feature = "redis")]
+use crate::redis::RedisLimiter;
 
 pub(super) type FromRequest<T> = Arc<dyn Fn(&Head<'_>) -> T + Send + Sync>;
 
@@ -30,7 +35,7 @@ impl From<Arc<Limiter>> for GlobalLimiter {
 }
 
 /// A [`Policy`], or an `Arc<KeyedLimiter>` that you keep in order to change it or choose its
-/// capacity. A policy gets room for 100,000 keys, or as many as have rings within 64 MiB.
+/// capacity. A policy gets room for 100,000 keys.
 #[derive(Debug)]
 pub struct Keyed<K: ?Sized>(Arc<KeyedLimiter<K>>);
 
@@ -60,17 +65,35 @@ pub(super) enum NoKey {
 pub(super) enum Source {
     Local(Arc<dyn Local>),
     #[cfg(feature = "redis")]
-    Remote(Arc<super::remote::Remote>),
+    Remote(Arc<Remote>),
 }
 
 impl Source {
     #[inline]
     pub fn policy(&self) -> Policy {
         match self {
-            Self::Local(local) => local.limit(0).shared().policy(),
+            Self::Local(local) => local.handle(0).policy(),
             #[cfg(feature = "redis")]
             Self::Remote(remote) => remote.limiter.policy(),
         }
+    }
+}
+
+#[cfg(feature = "redis")]
+type KeyOf = dyn Fn(&Head<'_>) -> Option<String> + Send + Sync;
+
+#[cfg(feature = "redis")]
+pub(super) struct Remote {
+    pub limiter: Arc<RedisLimiter>,
+    key: Box<KeyOf>,
+}
+
+#[cfg(feature = "redis")]
+impl Remote {
+    pub fn key(&self, request: &Head<'_>, client: Option<Client>) -> Result<String, NoKey> {
+        let own = (self.key)(request).map(|key| format!("key {key}"));
+        own.or_else(|| Some(format!("client {}", client?.address())))
+            .ok_or(NoKey::Missing)
     }
 }
 
@@ -78,7 +101,7 @@ pub(super) trait Local: Send + Sync {
     /// The key's fingerprint.
     fn key(&self, request: &Head<'_>, client: Option<Client>) -> Result<u64, NoKey>;
 
-    fn limit(&self, key: u64) -> crate::limit::Limit<'_>;
+    fn handle(&self, key: u64) -> Handle<'_>;
 }
 
 impl Local for Limiter {
@@ -86,8 +109,8 @@ impl Local for Limiter {
         Ok(0)
     }
 
-    fn limit(&self, _: u64) -> crate::limit::Limit<'_> {
-        self.limit()
+    fn handle(&self, _: u64) -> Handle<'_> {
+        self.handle()
     }
 }
 
@@ -101,14 +124,14 @@ where
         match (self.1(&self.0, request, client), client) {
             // No text or bytes hash like this, so a client cannot name another's address as its key.
             (Err(NoKey::Missing), Some(client)) => {
-                Ok(self.0.limit(&(u128::MAX, client.address())).key())
+                Ok(self.0.handle(&(u128::MAX, client.address())).key())
             }
             (key, _) => key,
         }
     }
 
-    fn limit(&self, key: u64) -> crate::limit::Limit<'_> {
-        crate::limit::Limit::Key(&self.0.table, key)
+    fn handle(&self, key: u64) -> Handle<'_> {
+        Handle::new(Place::Key(&self.0.table, key))
     }
 }
 
@@ -181,7 +204,7 @@ impl Limit {
     pub fn per_client(limiter: impl Into<Keyed<IpAddr>>) -> Self {
         Self::keyed("client", limiter.into(), |limiter, _, client| {
             Ok(limiter
-                .limit(&client.ok_or(NoKey::Missing)?.address())
+                .handle(&client.ok_or(NoKey::Missing)?.address())
                 .key())
         })
     }
@@ -205,7 +228,7 @@ impl Limit {
             let mut values = request.headers.get_all(&header).into_iter();
             match (values.next(), values.next()) {
                 (_, Some(_)) => Err(NoKey::Repeated),
-                (Some(value), _) if !value.is_empty() => Ok(limiter.limit(value.as_bytes()).key()),
+                (Some(value), _) if !value.is_empty() => Ok(limiter.handle(value.as_bytes()).key()),
                 _ => Err(NoKey::Missing),
             }
         })
@@ -218,7 +241,7 @@ impl Limit {
         key: impl Fn(&Head<'_>) -> Option<K> + Send + Sync + 'static,
     ) -> Self {
         Self::keyed("key", limiter.into(), move |limiter, request, _| {
-            Ok(limiter.limit(&key(request).ok_or(NoKey::Missing)?).key())
+            Ok(limiter.handle(&key(request).ok_or(NoKey::Missing)?).key())
         })
     }
 
@@ -244,6 +267,29 @@ impl Limit {
             .iter_mut()
             .for_each(|part| part.when = Some(applies.clone()));
         self
+    }
+}
+
+#[cfg(feature = "redis")]
+impl Limit {
+    /// A limit for each client's address that all instances share.
+    pub fn per_client_on_redis(limiter: impl Into<Arc<RedisLimiter>>) -> Self {
+        Self::per_key_on_redis(limiter, |_| None).named("client")
+    }
+
+    /// A limit for each key that all instances share. A constant key makes it one global limit.
+    ///
+    /// Redis is asked only for requests that the layer's local limits have admitted, and those are
+    /// refunded if it refuses. Limits on Redis are asked in turn, and are never refunded.
+    pub fn per_key_on_redis(
+        limiter: impl Into<Arc<RedisLimiter>>,
+        key: impl Fn(&Head<'_>) -> Option<String> + Send + Sync + 'static,
+    ) -> Self {
+        let remote = Remote {
+            limiter: limiter.into(),
+            key: Box::new(key),
+        };
+        Self::of("key", Source::Remote(Arc::new(remote)))
     }
 }
 

@@ -16,16 +16,15 @@ mod decide;
 mod head;
 mod layer;
 mod limit;
-#[cfg(feature = "redis")]
-mod remote;
 mod report;
 mod response;
 mod service;
 
 pub use client::ProxyHeader;
+pub use decide::Mode;
 pub use head::Head;
 pub use ipnet::IpNet;
-pub use layer::{Mode, RateLimitLayer};
+pub use layer::RateLimitLayer;
 pub use limit::{GlobalLimiter, Keyed, Limit};
 pub use response::{EmptyResponse, Refusal, Respond};
 pub use service::{RateLimit, ResponseFuture};

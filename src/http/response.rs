@@ -6,8 +6,9 @@ use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 use smallvec::SmallVec;
 
-use super::Head;
-use crate::{Denied, Rate};
+use super::head::Head;
+use crate::decision::Denied;
+use crate::policy::Rate;
 
 /// The largest integer of a structured field (RFC 9651).
 const MAX_INTEGER: u64 = 999_999_999_999_999;

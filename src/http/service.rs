@@ -9,9 +9,8 @@ use http::{Request, Response};
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
-use super::Head;
-use super::decide::Hitch;
-use super::layer::Settings;
+use super::decide::{NotAdmitted, Settings};
+use super::head::Head;
 use super::limit::NoKey;
 use super::response::{self, Quota, Respond};
 
@@ -52,7 +51,7 @@ where
         self.inner.poll_ready(context)
     }
 
-    #[inline(always)]
+    #[inline]
     fn call(&mut self, request: Request<In>) -> Self::Future {
         let (head, (settings, respond)) = (Head::of(&request), &*self.shared);
         let mut quota = None;
@@ -63,17 +62,17 @@ where
                     state: State::Admitted { future, quota },
                 };
             }
-            Err(Hitch::NoKey(NoKey::Repeated)) => response::repeated_key(&head),
-            Err(Hitch::NoKey(NoKey::Missing)) => response::no_peer(&head),
-            Err(Hitch::Refused(refusal)) => {
+            Err(NotAdmitted::NoKey(NoKey::Repeated)) => response::repeated_key(&head),
+            Err(NotAdmitted::NoKey(NoKey::Missing)) => response::no_peer(&head),
+            Err(NotAdmitted::Refused(refusal)) => {
                 with(quota, response::refused(&head, respond, &refusal))
             }
-            Err(Hitch::Later(dues)) => {
+            Err(NotAdmitted::Deferred(charges)) => {
                 // A clone, made ready after the wait, so that waiting holds none of its capacity.
                 let Self { mut inner, shared } = self.clone();
                 let future = Box::pin(async move {
                     let ((settings, respond), mut quota) = (&*shared, None);
-                    if let Err(refusal) = settings.decide_later(dues, &mut quota).await {
+                    if let Err(refusal) = settings.decide_deferred(charges, &mut quota).await {
                         return Ok(with(
                             quota,
                             response::refused(&Head::of(&request), respond, &refusal),

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 pub use rate::Rate;
 
-use crate::Clock;
+use crate::clock::Clock;
 use crate::error::{Error, bail};
 use crate::time::Nanos;
 
@@ -107,6 +107,7 @@ impl Policy {
         let most = most_slices(rate);
         if slices > most {
             bail!(
+                InvalidPolicy,
                 "sliced_window takes up to {MAX_SLICES} slices of 1 ms or more, so at most {most} \
                  for {rate}; use fewer, or sliding_log"
             );
@@ -214,6 +215,7 @@ impl Policy {
                 _ => "token_bucket",
             };
             bail!(
+                InvalidPolicy,
                 "{} holds at most {most} permits a period; use {instead}",
                 self.algorithm()
             );
@@ -235,6 +237,7 @@ fn most_slices(rate: Rate) -> u64 {
 fn check_not_zero(what: &str, number: u64) -> Result<(), Error> {
     if number == 0 {
         bail!(
+            InvalidPolicy,
             "{what} of zero could mean no limit or no permits; write `unlimited`, `blocked` or \
              a number from 1"
         );
@@ -246,6 +249,7 @@ fn check_rate(rate: Rate) -> Result<(), Error> {
     check_not_zero("an amount", rate.amount())?;
     if !(Nanos::MILLISECOND..=Nanos::YEAR).contains(&rate.nanos()) {
         bail!(
+            InvalidPolicy,
             "the period must be from 1 ms to 366 days, not {}; scale the amount and the period \
              together, as in `1000/ms` for `1/us`",
             humantime::format_duration(rate.period())
@@ -260,6 +264,7 @@ fn check_bucket(rate: Rate, option: &str, size: u64) -> Result<(), Error> {
     let (amount, period) = (u128::from(rate.amount()), rate.period().as_nanos());
     if amount * u128::from(Nanos::SECOND.0) > u128::from(MAX_PER_SECOND) * period {
         bail!(
+            InvalidPolicy,
             "a bucket gains at most {MAX_PER_SECOND} permits a second, and {rate} is more; count \
              in larger permits, or write `unlimited`"
         );
@@ -267,6 +272,7 @@ fn check_bucket(rate: Rate, option: &str, size: u64) -> Result<(), Error> {
     let most = (amount * u128::from(MAX_REFILL.0) / period).min(MAX_BUCKET.into());
     if u128::from(size) > most {
         bail!(
+            InvalidPolicy,
             "a bucket holds at most {MAX_BUCKET} permits and must turn over within 10 years; at \
              {rate} write {option} of at most {most}"
         );

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use super::{Kind, Policy, Rate, most_slices};
-use crate::error::{Error, bail};
+use crate::error::{Error, ErrorKind, bail};
 
 const MAX_BYTES: usize = 256;
 const FORM: &str = "write [ALGORITHM] AMOUNT/PERIOD [OPTION NUMBER], such as `100/s burst 20` or \
@@ -32,11 +32,12 @@ impl FromStr for Policy {
     fn from_str(text: &str) -> Result<Self, Error> {
         if text.len() > MAX_BYTES {
             bail!(
+                InvalidPolicy,
                 "a policy is at most {MAX_BYTES} bytes, not {}; {FORM}",
                 text.len()
             );
         }
-        parse(&split(text)).map_err(|cause| Error(format!("policy {:?}: {cause}", text.trim())))
+        parse(&split(text)).map_err(|cause| cause.context(format_args!("policy {:?}", text.trim())))
     }
 }
 
@@ -107,7 +108,7 @@ fn parse(tokens: &[String]) -> Result<Policy, Error> {
         .iter()
         .find(|t| **t != "/" && !t.contains(char::is_alphanumeric))
     {
-        bail!("{mark:?} has no meaning here; {FORM}");
+        bail!(InvalidPolicy, "{mark:?} has no meaning here; {FORM}");
     }
     let words = tokens.iter().take_while(|token| !is_number(token)).count();
     let (algorithm, rest) = (tokens[..words].concat(), &tokens[words..]);
@@ -124,7 +125,7 @@ fn parse(tokens: &[String]) -> Result<Policy, Error> {
                 rest @ ..,
             ],
         ) => (amount, rest),
-        _ => bail!("there is no AMOUNT/PERIOD; {FORM}"),
+        _ => bail!(InvalidPolicy, "there is no AMOUNT/PERIOD; {FORM}"),
     };
     let is_option = |token: &&str| matches!(*token, "burst" | "capacity" | "slices");
     let (period, option) = rest.split_at(rest.iter().position(is_option).unwrap_or(rest.len()));
@@ -133,12 +134,16 @@ fn parse(tokens: &[String]) -> Result<Policy, Error> {
         [] => None,
         [name, number] => Some((*name, parse_count(number)?)),
         [name, ..] => {
-            bail!("`{name}` takes one number and ends the policy, as in `{rate} {name} 20`")
+            bail!(
+                InvalidPolicy,
+                "`{name}` takes one number and ends the policy, as in `{rate} {name} 20`"
+            )
         }
     };
     let is_calendar = |unit: &&str| unit.starts_with("month") || unit.starts_with('y');
     if algorithm == "alignedwindow" && period.iter().any(is_calendar) {
         bail!(
+            InvalidPolicy,
             "months and years differ in length, so no window aligns to them; write days, as in `30days`"
         );
     }
@@ -160,12 +165,14 @@ fn build(algorithm: &str, rate: Rate, option: Option<(&str, u64)>) -> Result<Pol
         ),
         "slidinglog" => (Policy::sliding_log(rate), ""),
         _ => bail!(
+            InvalidPolicy,
             "unknown algorithm; before a rate write token_bucket, leaky_bucket, fixed_window, \
              aligned_window, sliding_window, sliced_window or sliding_log"
         ),
     };
     match option {
         Some((name, _)) if name != own_option => bail!(
+            InvalidPolicy,
             "`{name}` does not go with this algorithm; token_bucket takes `burst`, leaky_bucket \
              `capacity` and sliced_window `slices`"
         ),
@@ -187,16 +194,20 @@ fn needs_algorithm(rate: Rate) -> Error {
             any_span?
         ))
     });
-    Error(format!(
-        "a period over a minute needs an algorithm or a burst; write {}`{rate} burst {amount}` for a \
+    Error::new(
+        ErrorKind::InvalidPolicy,
+        format!(
+            "a period over a minute needs an algorithm or a burst; write {}`{rate} burst {amount}` for a \
          bucket, which admits twice the amount in its first period",
-        windows.unwrap_or_default()
-    ))
+            windows.unwrap_or_default()
+        ),
+    )
 }
 
 fn parse_count(number: &str) -> Result<u64, Error> {
     if number.contains([',', '.']) {
         bail!(
+            InvalidPolicy,
             "`{number}` could be a fraction or have a thousands separator; write a whole number, \
              such as `1000` or `1_000`, and a longer period for a fraction: `1/2s` for `0.5/s`"
         );
@@ -204,6 +215,7 @@ fn parse_count(number: &str) -> Result<u64, Error> {
     match number.replace('_', "").parse() {
         Ok(count) => Ok(count),
         Err(_) => bail!(
+            InvalidPolicy,
             "`{number}` is not a whole number up to {}; {FORM}",
             u64::MAX
         ),
@@ -223,11 +235,15 @@ fn parse_period(mut tokens: &[&str]) -> Result<Duration, Error> {
     loop {
         let (number, unit) = match *tokens {
             [_, "M", ..] => {
-                bail!("`M` could be a minute or a month; write `min`, or days as in `30days`")
+                bail!(
+                    InvalidPolicy,
+                    "`M` could be a minute or a month; write `min`, or days as in `30days`"
+                )
             }
             [number, unit, ..] if is_number(number) && !is_number(unit) => (number, unit),
-            [] => bail!("the period is missing; {UNITS}"),
+            [] => bail!(InvalidPolicy, "the period is missing; {UNITS}"),
             _ => bail!(
+                InvalidPolicy,
                 "cannot read `{}` as a period; {UNITS}, then `burst`, `capacity` or `slices`",
                 tokens.join(" ")
             ),
@@ -237,6 +253,7 @@ fn parse_period(mut tokens: &[&str]) -> Result<Duration, Error> {
             .is_some_and(|(whole, part)| part.len() == 3 && !matches!(whole, "" | "0"))
         {
             bail!(
+                InvalidPolicy,
                 "`{number}` could be a fraction or have a thousands separator; write a whole number of a unit, such as `1500ms`"
             );
         }
@@ -248,7 +265,10 @@ fn parse_period(mut tokens: &[&str]) -> Result<Duration, Error> {
         };
         match humantime::parse_duration(&format!("{}{unit}", number.replace('_', ""))) {
             Ok(part) => total = total.saturating_add(part),
-            Err(_) => bail!("cannot read `{number} {unit}` as a period; {UNITS}"),
+            Err(cause) => {
+                let message = format!("cannot read `{number} {unit}` as a period; {UNITS}");
+                return Err(Error::new(ErrorKind::InvalidPolicy, message).caused_by(cause));
+            }
         }
         tokens = &tokens[2..];
         if tokens.is_empty() {

@@ -4,13 +4,14 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use tokio::sync::Mutex;
 
-use super::RedisLimiter;
+use super::limiter::RedisLimiter;
 use super::server::Ask;
-use crate::algorithm::{Request, Standing};
-use crate::error::bail;
-use crate::policy::Kind;
+use crate::algorithm::{Remaining, Request};
+use crate::clock::Clock;
+use crate::decision::{Denied, Grant, Reason};
+use crate::error::{Error, bail};
+use crate::policy::{Kind, Policy, Rate};
 use crate::time::Nanos;
-use crate::{Clock, Denied, Error, Grant, Policy, Rate};
 
 /// All instances' leases together are at most this part of the burst.
 const POOL_SHARE: u64 = 50;
@@ -46,6 +47,7 @@ impl RedisLimiter {
     pub fn leased(mut self) -> Result<LeasedLimiter, Error> {
         let Kind::TokenBucket { rate, burst } = self.policy.0 else {
             bail!(
+                IncompatiblePolicy,
                 "only a token_bucket can be leased, not {}; use the exact limiter",
                 self.policy
             );
@@ -84,19 +86,19 @@ impl LeasedLimiter {
                     self.fetch_ahead();
                 }
                 return Ok(Grant::unbooked(
-                    Standing::whole(before - cost, Nanos::ZERO),
-                    0,
                     cost,
+                    Remaining::new(before - cost, Nanos::ZERO),
                 ));
             }
             if let Some(wait) = lease.dry_for() {
                 let left = lease.left.load(Relaxed);
                 let wait = wait.max(lease.rate.time_for(cost.saturating_sub(left)));
-                return Err(Denied::new(
-                    left,
-                    wait,
-                    (cost <= lease.central.policy.max_cost()).then_some(wait),
-                ));
+                let reason = if cost <= lease.central.policy.max_cost() {
+                    Reason::Spent
+                } else {
+                    Reason::CostTooLarge
+                };
+                return Err(Denied::new(reason, wait, Remaining::new(left, wait)));
             }
             if let Some(decision) = Box::pin(lease.fetch_for(cost)).await {
                 return decision;

@@ -3,16 +3,19 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::algorithm::Request;
-use crate::decision::{Decision, Denied};
-use crate::policy::Kind;
+use crate::clock::Clock;
+use crate::decision::{Decision, Denied, Reason};
+use crate::error::Error;
+use crate::keyed::KeyedLimiter;
+use crate::policy::{Kind, Policy, Rate};
 use crate::time::Nanos;
-use crate::{Clock, Error, KeyedLimiter, Policy, Rate};
 
 /// How often one call tries a server that has failed.
 const PROBE_EVERY: Nanos = Nanos::MILLISECOND.times(250);
 
 /// How an instance answers while the server is down or slow.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Outage {
     /// By its share of the policy, enforced locally.
     #[default]
@@ -78,10 +81,9 @@ impl Fallback {
         self.calls.fetch_add(1, Relaxed);
         // What the share can never admit, the server may.
         self.local
-            .limit(key)
-            .reserve(request)
+            .reserve(key, request.cost, request.max_wait.into())
             .map_err(|denied| match denied.retry_after() {
-                None => Denied::new(denied.remaining(), Nanos::ZERO, Some(PROBE_EVERY)),
+                None => Denied::new(Reason::Spent, PROBE_EVERY, denied.remaining),
                 Some(_) => denied,
             })
     }

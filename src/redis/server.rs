@@ -8,12 +8,12 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 use redis::aio::ConnectionLike;
 use redis::{RedisFuture, RedisResult, Script, ScriptInvocation};
 
-use crate::algorithm::{Request, Standing};
-use crate::decision::{Decision, Denied, Grant};
+use crate::algorithm::{Remaining, Request};
+use crate::clock::Clock;
+use crate::decision::{Decision, Denied, Grant, Reason};
 use crate::error::{Error, bail};
-use crate::policy::Kind;
+use crate::policy::{Kind, Policy};
 use crate::time::Nanos;
-use crate::{Clock, Policy};
 
 /// Part of every key. It changes whenever a stored value would be read differently.
 const FORMAT: u32 = 1;
@@ -61,6 +61,7 @@ impl Program {
         };
         if !rate.nanos().0.is_multiple_of(1000) {
             bail!(
+                IncompatiblePolicy,
                 "Redis keeps time in microseconds, and the period of {policy} is not whole ones; round it"
             );
         }
@@ -79,6 +80,7 @@ impl Program {
         if u128::from(factor) * u128::from(period) > MAX_PRODUCT || u128::from(amount) > MAX_PRODUCT
         {
             bail!(
+                IncompatiblePolicy,
                 "{policy} needs more digits than Redis's Lua numbers have; use a shorter period, a smaller burst, fewer slices or fixed_window"
             );
         }
@@ -180,10 +182,14 @@ impl Server {
         let (time, reset) = (Nanos(time).times(1000), Nanos(reset).times(1000));
         Ok(match u64::try_from(f64::from_le_bytes(taken) as i64) {
             Ok(taken) => Ok(Grant {
-                delay: time.0,
-                ..Grant::unbooked(Standing::whole(remaining, reset), 0, taken)
+                delay: time,
+                ..Grant::unbooked(taken, Remaining::new(remaining, reset))
             }),
-            Err(_) => Err(Denied::new(remaining, reset, Some(time))),
+            Err(_) => Err(Denied::new(
+                Reason::Spent,
+                time,
+                Remaining::new(remaining, reset),
+            )),
         })
     }
 }

@@ -1,6 +1,6 @@
-mod nap;
+mod lease_cache;
 mod pool;
-mod purse;
+mod refusal_cache;
 
 use std::cell::Cell;
 use std::fmt;
@@ -8,19 +8,20 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crossbeam_utils::CachePadded;
-use nap::Nap;
+use lease_cache::LeaseCache;
 use pool::Pool;
-use purse::Purse;
+use refusal_cache::RefusalCache;
 
-use crate::algorithm::{Algorithm, Request, Rule, Standing};
-use crate::clock::Coarse;
-use crate::decision::Decision;
-use crate::policy::Kind;
-use crate::state::Step;
+use crate::algorithm::Remaining;
+use crate::clock::{Clock, Coarse};
+use crate::decision::{Decision, Denied, Grant};
+use crate::engine::{Snapshot, Step};
+use crate::error::Error;
+use crate::limiter::Limiter;
+use crate::operations::Handle;
+use crate::policy::{Kind, Policy};
 use crate::sync::ThreadLocal;
 use crate::time::Nanos;
-use crate::view::{Intent, View};
-use crate::{Clock, Denied, Error, Grant, Limiter, Policy};
 
 /// Leases are at most this part of the burst. As much again can be left unused in them.
 const POOL_SHARE: u64 = 200;
@@ -59,7 +60,7 @@ struct Lease {
     epoch: Cell<u32>,
     left: Cell<u64>,
     /// The central word's, when the lease was taken.
-    standing: Cell<Standing>,
+    remaining: Cell<Remaining>,
     /// The most that `left` may be.
     share: Cell<u32>,
     /// The share for the next lease.
@@ -145,10 +146,10 @@ impl ShardedLimiter {
     pub fn try_acquire(&self, cost: u64) -> Result<Grant, Denied> {
         let epoch = self.pool.load().epoch;
         let owner = self.owner(epoch);
-        if let Some(standing) = Purse::spend(owner, cost) {
-            return Ok(Grant::unbooked(standing, 0, cost));
+        if let Some(remaining) = LeaseCache::spend(owner, cost) {
+            return Ok(Grant::unbooked(cost, remaining));
         }
-        if let Some(denied) = Nap::refusal(owner, cost) {
+        if let Some(denied) = RefusalCache::refusal(owner, cost) {
             return Err(denied);
         }
         if self.is_exact {
@@ -162,12 +163,11 @@ impl ShardedLimiter {
                 if lease.epoch.get() == epoch && cost.wrapping_sub(1) < lease.left.get() =>
             {
                 lease.left.set(lease.left.get() - cost);
-                let standing = lease.standing.get().plus(lease.left.get());
-                Purse::top_up(owner, cost, &lease.left, &lease.standing);
-                Ok(Grant::unbooked(standing, 0, cost))
+                let remaining = lease.remaining.get().plus(lease.left.get());
+                LeaseCache::top_up(owner, cost, &lease.left, &lease.remaining);
+                Ok(Grant::unbooked(cost, remaining))
             }
-            // Hidden for the reason given in `Limit::decide`.
-            _ => std::hint::black_box(self.ask_for_lease(cost)),
+            _ => self.ask_for_lease(cost),
         }
     }
 
@@ -182,18 +182,18 @@ impl ShardedLimiter {
     fn ask_for_lease(&self, cost: u64) -> Decision {
         let lease = self.lease();
         let (owner, bounds) = (self.owner(lease.epoch.get()), lease.bounds.get());
-        lease.left.set(lease.left.get() + Purse::empty(owner));
+        lease.left.set(lease.left.get() + LeaseCache::empty(owner));
         let emptied = self.coarse.filter(|_| {
             lease.emptied_bucket.take() && cost > lease.left.get() && cost <= bounds.pool.into()
         });
         let refusal =
-            emptied.and_then(|coarse| Nap::after_emptying(coarse, owner, bounds.turnover));
+            emptied.and_then(|coarse| RefusalCache::after_emptying(coarse, owner, bounds.turnover));
         let grant = refusal
             .map_or_else(|| self.renew(lease, cost), Err)
             .map_err(|denied| self.note_refusal(owner, cost, denied, bounds.turnover))?;
         if bounds.is_unlimited {
             lease.left.set(u64::MAX);
-            lease.standing.set(Standing::EMPTY);
+            lease.remaining.set(Remaining::NONE);
         }
         Ok(grant)
     }
@@ -201,7 +201,7 @@ impl ShardedLimiter {
     #[inline(never)]
     fn note_refusal(&self, owner: u64, cost: u64, denied: Denied, turnover: Nanos) -> Denied {
         if let Some(coarse) = self.coarse {
-            Nap::begin(coarse, owner, cost, &denied, turnover);
+            RefusalCache::begin(coarse, owner, cost, &denied, turnover);
         }
         denied
     }
@@ -214,7 +214,7 @@ impl ShardedLimiter {
             CachePadded::new(Lease {
                 epoch: Cell::new(!epoch),
                 left: Cell::new(0),
-                standing: Cell::new(Standing::EMPTY),
+                remaining: Cell::new(Remaining::NONE),
                 share: Cell::new(0),
                 wanted: Cell::new(0),
                 emptied_bucket: Cell::new(false),
@@ -251,24 +251,24 @@ impl ShardedLimiter {
             lease.share.set(wanted);
         }
         let share = wanted.min(lease.share.get());
-        let (decision, left, may_lease) = self.central.limit().update(Intent::Take, |view| {
+        let (decision, left, may_lease) = self.central.handle().update(|snapshot| {
             let loans = self.pool.load();
-            let may_lease = view.now.0 >= self.no_leases_until.load(Relaxed);
+            let may_lease = snapshot.now.0 >= self.no_leases_until.load(Relaxed);
             let (left, share) = if loans.epoch == epoch {
                 (lease.left.get(), share)
             } else {
                 (0, 0)
             };
             let share = if may_lease { share.into() } else { 0 };
-            take(view, loans.lent, cost, left, share)
+            take(snapshot, loans.lent, cost, left, share)
                 .map(|(decision, left)| (decision, left, may_lease))
         });
         lease.left.set(left);
         let grant = decision.map_err(|denied| Denied {
-            standing: denied.standing.plus(left),
+            remaining: denied.remaining.plus(left),
             ..denied
         })?;
-        lease.standing.set(grant.standing);
+        lease.remaining.set(grant.remaining);
         lease.emptied_bucket.set(left < share.into());
         // Only a swap has booked what the old share may have been spent on.
         if grant.cost() > 0
@@ -291,35 +291,40 @@ impl ShardedLimiter {
         } else {
             0
         });
-        Ok(Grant::unbooked(grant.standing.plus(left), 0, cost))
+        Ok(Grant::unbooked(cost, grant.remaining.plus(left)))
     }
 
     fn recall(&self) {
         self.pool.recall(|lent| {
             self.central
-                .limit()
-                .update(Intent::Take, |view| match view.metered().rule {
-                    Rule::Bucket(bucket) if lent > 0 => {
-                        let level = bucket
-                            .short_of(bucket.unpack(view.seen.state(), view.now), lent.into());
-                        Step::Swap(view.seen.with_state(bucket.pack(level)), ())
-                    }
-                    _ => Step::Leave(()),
+                .handle()
+                .update(|snapshot| match less_lent(snapshot, lent) {
+                    Some(short) if lent > 0 => snapshot.set_state(short.state),
+                    _ => Step::Return(()),
                 });
         });
     }
 }
 
+/// The central bucket, counted no fuller than its burst less what is lent.
+fn less_lent<'a>(snapshot: &Snapshot<'a>, lent: u32) -> Option<Snapshot<'a>> {
+    let bucket = snapshot.rule().as_bucket()?;
+    Some(snapshot.with_state(bucket.short_of(snapshot.state, snapshot.now, lent.into())))
+}
+
 /// Pays `cost` from the `left` of a lease and from the central word, leases up to `share` more,
 /// and tells what the lease then holds.
-fn take(view: View<'_>, lent: u32, cost: u64, left: u64, share: u64) -> Step<(Decision, u64)> {
-    let Rule::Bucket(bucket) = view.rule else {
-        return view
-            .rule_on(Request::now(cost), Intent::Take)
-            .map(|decision| (decision, 0));
+fn take(
+    snapshot: &Snapshot<'_>,
+    lent: u32,
+    cost: u64,
+    left: u64,
+    share: u64,
+) -> Step<(Decision, u64)> {
+    let Some(central) = less_lent(snapshot, lent).filter(|_| snapshot.config.is_metered) else {
+        return Handle::take_now(snapshot, cost).map(|decision| (decision, 0));
     };
-    let level = bucket.short_of(bucket.unpack(view.seen.state(), view.now), lent.into());
-    let needed = if cost > bucket.max_cost() {
+    let needed = if cost > central.rule().bounds().max_cost {
         cost
     } else {
         cost.saturating_sub(left)
@@ -327,12 +332,11 @@ fn take(view: View<'_>, lent: u32, cost: u64, left: u64, share: u64) -> Step<(De
     let kept = left.saturating_sub(cost);
     let extra = share
         .saturating_sub(kept)
-        .min(bucket.standing(level).remaining().saturating_sub(needed));
-    view.apply_to(bucket, level, Request::now(needed + extra), Intent::Take)
-        .map(|decision| {
-            let left = if decision.is_ok() { kept + extra } else { left };
-            (decision, left)
-        })
+        .min(central.remaining().permits.saturating_sub(needed));
+    Handle::take_now(&central, needed + extra).map(|decision| {
+        let left = if decision.is_ok() { kept + extra } else { left };
+        (decision, left)
+    })
 }
 
 impl fmt::Debug for ShardedLimiter {

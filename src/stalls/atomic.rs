@@ -1,7 +1,10 @@
-//! An atomic that lets a test run other calls before each access, as if its thread had stalled.
+//! Atomics that let a test run other calls before each access, as if the thread had stalled.
 
 use std::cell::Cell;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
+
+use arc_swap::Guard;
 
 thread_local!(pub(super) static BEFORE_ACCESS: Cell<fn()> = const { Cell::new(|| {}) });
 
@@ -30,6 +33,10 @@ impl AtomicU64 {
         self.access().fetch_add(value, order)
     }
 
+    pub fn fetch_max(&self, value: u64, order: Ordering) -> u64 {
+        self.access().fetch_max(value, order)
+    }
+
     pub fn compare_exchange(
         &self,
         from: u64,
@@ -50,5 +57,38 @@ impl AtomicU64 {
     ) -> Result<u64, u64> {
         self.access()
             .fetch_update(won, lost, |from| next(from).inspect(|_| _ = self.access()))
+    }
+}
+
+pub(crate) struct ArcSwapOption<T>(arc_swap::ArcSwapOption<T>);
+
+impl<T> Default for ArcSwapOption<T> {
+    fn default() -> Self {
+        Self(arc_swap::ArcSwapOption::empty())
+    }
+}
+
+impl<T> ArcSwapOption<T> {
+    fn access(&self) -> &arc_swap::ArcSwapOption<T> {
+        BEFORE_ACCESS.get()();
+        &self.0
+    }
+
+    pub fn load(&self) -> Guard<Option<Arc<T>>> {
+        self.access().load()
+    }
+
+    pub fn store(&self, next: Option<Arc<T>>) {
+        self.access().store(next);
+    }
+
+    pub fn compare_and_swap(&self, old: *const T, next: Option<Arc<T>>) -> Guard<Option<Arc<T>>> {
+        (0..4).for_each(|_| _ = self.access());
+        self.0.compare_and_swap(old, next)
+    }
+
+    pub fn rcu(&self, mut next: impl FnMut(&Option<Arc<T>>) -> Option<Arc<T>>) {
+        self.access()
+            .rcu(|old| next(old).inspect(|_| _ = self.access()));
     }
 }

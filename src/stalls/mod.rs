@@ -1,7 +1,7 @@
 //! Seeded runs in which any call may stall at any atomic access while many others come and go.
 //! loom tries every order of a few calls. This reaches the faults that take a dozen.
 
-mod atomic;
+pub(crate) mod atomic;
 #[allow(dead_code, reason = "the other tests use the rest")]
 #[path = "../../tests/support/model.rs"]
 mod model;
@@ -11,11 +11,12 @@ use std::hash::{BuildHasherDefault, DefaultHasher};
 use std::rc::Rc;
 use std::time::Duration;
 
-pub(crate) use atomic::AtomicU64;
 use fastrand::{bool, u8, u64, usize};
 use model::{Model, Shape};
 
-use crate::{Clock, Grant, KeyedLimiter};
+use crate::clock::Clock;
+use crate::decision::Grant;
+use crate::keyed::KeyedLimiter;
 
 /// How many calls can be under way at once.
 const DEPTH: usize = 3;

@@ -5,18 +5,52 @@ use std::sync::Arc;
 
 pub struct ArcSwapOption<T>(loom::sync::Mutex<Option<Arc<T>>>);
 
-impl<T> ArcSwapOption<T> {
-    pub fn empty() -> Self {
+pub struct Guard<T>(Option<Arc<T>>);
+
+impl<T> std::ops::Deref for Guard<T> {
+    type Target = Option<Arc<T>>;
+
+    fn deref(&self) -> &Option<Arc<T>> {
+        &self.0
+    }
+}
+
+impl<T> Default for ArcSwapOption<T> {
+    fn default() -> Self {
         Self(loom::sync::Mutex::new(None))
     }
+}
 
-    pub fn load(&self) -> Option<Arc<T>> {
-        self.0.lock().unwrap().clone()
+impl<T> ArcSwapOption<T> {
+    pub fn load(&self) -> Guard<T> {
+        Guard(self.0.lock().unwrap().clone())
     }
 
-    pub fn swap(&self, next: Option<Arc<T>>) -> Option<Arc<T>> {
-        std::mem::replace(&mut self.0.lock().unwrap(), next)
+    pub fn store(&self, next: Option<Arc<T>>) {
+        *self.0.lock().unwrap() = next;
     }
+
+    pub fn compare_and_swap(&self, old: *const T, next: Option<Arc<T>>) -> Guard<T> {
+        let mut current = self.0.lock().unwrap();
+        let found = current.clone();
+        if address(&found) == old {
+            *current = next;
+        }
+        Guard(found)
+    }
+
+    pub fn rcu(&self, mut next: impl FnMut(&Option<Arc<T>>) -> Option<Arc<T>>) {
+        loop {
+            let old = self.load();
+            if address(&self.compare_and_swap(address(&old), next(&old))) == address(&old) {
+                return;
+            }
+        }
+    }
+}
+
+fn address<T>(pointer: &Option<Arc<T>>) -> *const T {
+    pointer.as_ref().map_or(std::ptr::null(), Arc::as_ptr)
 }
 
 pub struct ThreadLocal<T: 'static>(std::sync::Mutex<HashMap<loom::thread::ThreadId, &'static T>>);

@@ -1,0 +1,59 @@
+//! What an algorithm is told about permits that are given back.
+
+use super::state::State;
+use crate::time::Nanos;
+
+/// A limit's last change to another period.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct PeriodChange {
+    pub at: Nanos,
+    pub old_period: Nanos,
+    /// Permits that were used before this time may have come back under an earlier period.
+    pub counted_from: Nanos,
+}
+
+/// Permits on their way back. An algorithm returns what it can, and leaves the refund open if
+/// later reservations are in the way, so that it is tried again when one of those is cancelled.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Refund {
+    /// The permits to give back.
+    pub amount: u64,
+    /// The permits that the grant took.
+    pub cost: u64,
+    /// When the grant was decided.
+    pub decided: Nanos,
+    /// When its permits could be used.
+    pub start: Nanos,
+    /// When they would all have come back by themselves, under the policy of the time.
+    pub end: Nanos,
+    /// The state that the grant was booked on, unless that was under another policy.
+    pub before: Option<State>,
+    pub change: Option<PeriodChange>,
+    /// When the refund was first asked for.
+    pub asked: Nanos,
+    /// How much has come back so far, in the algorithm's own units.
+    pub returned: u64,
+    pub is_open: bool,
+}
+
+impl Refund {
+    /// The change of period that carried these permits over, if there was one.
+    pub(super) fn carried_by(&self) -> Option<PeriodChange> {
+        self.change.filter(|change| self.decided <= change.at)
+    }
+
+    /// The time whose window holds the permits, or `None` if they have come back by themselves.
+    pub(super) fn counted_at(&self, now: Nanos) -> Option<Nanos> {
+        match self.carried_by() {
+            None => (self.end > now).then_some(self.start),
+            Some(change) => (self.end > change.at && self.start >= change.counted_from)
+                .then_some(self.start.max(change.at)),
+        }
+    }
+
+    /// Takes what is still owed out of a window's count.
+    pub(super) fn take_from(&mut self, count: &mut u64) {
+        *count = count.saturating_sub(self.amount - self.returned);
+        self.returned = self.amount;
+    }
+}

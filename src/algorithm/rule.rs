@@ -1,0 +1,131 @@
+//! The one place that knows every algorithm.
+
+use std::any::Any;
+
+use super::bucket::Bucket;
+use super::contract::{Algorithm, Bounds, Remaining, Request, Update, Usage, Verdict};
+use super::fixed_window::FixedWindow;
+use super::history::{History, NoHistory};
+use super::log::Log;
+use super::refund::Refund;
+use super::sliding_window::SlidingWindow;
+use super::state::State;
+use crate::policy::{Kind, Policy, Rate};
+use crate::time::Nanos;
+
+/// A policy, worked out into the parameters of its algorithm.
+#[derive(Clone, Debug)]
+pub(crate) enum Rule {
+    Bucket(Bucket),
+    FixedWindow(FixedWindow),
+    SlidingWindow(SlidingWindow),
+    Log(Log),
+}
+
+/// Evaluates `$body` with `$algorithm` bound to the rule's [`Algorithm`].
+macro_rules! dispatch {
+    ($rule:expr, $algorithm:ident => $body:expr) => {
+        match $rule {
+            Rule::Bucket($algorithm) => $body,
+            Rule::FixedWindow($algorithm) => $body,
+            Rule::SlidingWindow($algorithm) => $body,
+            Rule::Log($algorithm) => $body,
+        }
+    };
+}
+pub(crate) use dispatch;
+
+impl Rule {
+    /// A window's counts get room for `widest`, the largest amount that the limit has had, so
+    /// that what was used under that policy still fits.
+    pub fn new(policy: Policy, widest: u64) -> Self {
+        match policy.0 {
+            Kind::TokenBucket { rate, burst } => Self::Bucket(Bucket::token(rate, burst)),
+            Kind::LeakyBucket { rate, capacity } => Self::Bucket(Bucket::leaky(rate, capacity)),
+            Kind::FixedWindow(rate) => Self::FixedWindow(FixedWindow::anchored(rate, widest)),
+            Kind::AlignedWindow(rate) => Self::FixedWindow(FixedWindow::aligned(rate, widest)),
+            Kind::SlidingWindow(rate) => Self::SlidingWindow(SlidingWindow::new(rate, widest)),
+            Kind::SlicedWindow { rate, slices } => Self::Log(Log::sliced(rate, slices)),
+            Kind::SlidingLog(rate) => Self::Log(Log::exact(rate)),
+            // Nothing is ever booked under these, so any rule will do.
+            Kind::Unlimited | Kind::Blocked => Self::Bucket(Bucket::token(Rate::per_second(1), 1)),
+        }
+    }
+
+    /// For the few operations that treat buckets differently.
+    #[inline]
+    pub fn as_bucket(&self) -> Option<&Bucket> {
+        self.downcast()
+    }
+
+    #[inline]
+    fn downcast<A: 'static>(&self) -> Option<&A> {
+        dispatch!(self, algorithm => (algorithm as &dyn Any).downcast_ref())
+    }
+
+    #[inline]
+    pub fn bounds(&self) -> &Bounds {
+        dispatch!(self, algorithm => algorithm.bounds())
+    }
+
+    #[inline]
+    pub fn has_history(&self) -> bool {
+        fn of<A: Algorithm>(_: &A) -> bool {
+            A::HAS_HISTORY
+        }
+        dispatch!(self, algorithm => of(algorithm))
+    }
+
+    #[inline]
+    pub fn usage(&self, state: State, history: &impl History, now: Nanos) -> Usage {
+        dispatch!(self, algorithm => algorithm.usage(state, history, now))
+    }
+
+    #[inline]
+    pub fn pack(&self, usage: &Usage) -> Option<State> {
+        dispatch!(self, algorithm => algorithm.pack(usage))
+    }
+
+    #[inline]
+    pub fn remaining_after(&self, usage: &Usage, now: Nanos) -> Remaining {
+        dispatch!(self, algorithm => algorithm.remaining_after(usage, now))
+    }
+
+    pub fn refund(&self, usage: &mut Usage, now: Nanos, refund: &mut Refund) {
+        dispatch!(self, algorithm => algorithm.refund(usage, now, refund));
+    }
+
+    #[inline]
+    pub fn merge(&self, floor: &Usage, other: &Usage, now: Nanos) -> Option<Usage> {
+        dispatch!(self, algorithm => algorithm.merge(floor, other, now))
+    }
+
+    pub fn migrate(&self, old: &Self, usage: &Usage, now: Nanos) -> Usage {
+        let remaining = old.remaining_after(usage, now);
+        if remaining.is_idle() {
+            return Usage::default();
+        }
+        dispatch!(self, algorithm => match old.downcast() {
+            Some(old) => algorithm.migrate(old, usage, now),
+            None => rebook(algorithm, old.bounds().max_cost - remaining.permits, now),
+        })
+    }
+}
+
+/// Carries `used` permits over from another algorithm, as if they had just been taken. Only a key
+/// of a limiter that has never had a rate can change its algorithm.
+fn rebook(algorithm: &impl Algorithm, used: u64, now: Nanos) -> Usage {
+    let request = Request::now(used.min(algorithm.bounds().max_cost));
+    match algorithm.decide(State::FRESH, &NoHistory, now, request).0 {
+        Verdict::Book { update, .. } => match update {
+            Update::State(state) | Update::Append(_, state) => {
+                algorithm.usage(state, &NoHistory, now)
+            }
+            Update::Grow(batch) => Usage {
+                state: State::FRESH,
+                batches: [batch].into_iter().collect(),
+            },
+        },
+        _ => Usage::default(),
+    }
+}

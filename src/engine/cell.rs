@@ -1,0 +1,244 @@
+//! Finds where one limit's state is, and applies an operation to it.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
+
+use super::config::Config;
+use super::heap::HeapState;
+use super::shared::Shared;
+use super::snapshot::{Initial, Snapshot, Step};
+use super::word::{Next, Packed, Word};
+use crate::sync::{AtomicU64, Loaded};
+use crate::time::Nanos;
+
+/// Why an attempt ended with no outcome.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Interrupted {
+    /// The state has moved, or the config has changed.
+    Moved,
+    /// The slot is no longer the key's.
+    Evicted,
+}
+
+/// The word of one limit: a whole limiter's, a key's, or a floor's.
+#[derive(Clone, Copy)]
+pub(crate) struct Cell<'a> {
+    pub shared: &'a Shared,
+    pub word: Word<'a>,
+    /// Which of the limiter's words it is.
+    pub index: usize,
+    /// The key's fingerprint. It is zero only for a floor.
+    pub key: u64,
+    /// For a slot of a table: the fingerprint of the key that has it.
+    pub tenant: Option<&'a AtomicU64>,
+}
+
+impl Cell<'_> {
+    /// Runs `operation` until one of its steps takes effect, each time with a clock reading taken
+    /// after the word was loaded. `None` means that the slot has gone to another key.
+    #[inline]
+    pub fn update<T>(self, operation: impl FnMut(&Snapshot<'_>) -> Step<T>) -> Option<T> {
+        self.update_at(|_| self.shared.clock.read(), operation)
+    }
+
+    /// Moves the limit to the current default config, if it is under the one before. It reads no
+    /// clock, so a user's clock cannot leave a change half made.
+    pub fn migrate(self) -> Option<()> {
+        self.update_at(|default| default.since, |_| Step::Return(()))
+    }
+
+    /// As [`Self::update`], with `read_clock` for the clock.
+    #[inline]
+    pub fn update_at<T>(
+        self,
+        mut read_clock: impl FnMut(&Config) -> Nanos,
+        mut operation: impl FnMut(&Snapshot<'_>) -> Step<T>,
+    ) -> Option<T> {
+        loop {
+            let attempt = self.attempt(|snapshot| {
+                if snapshot.is_outdated() {
+                    return snapshot
+                        .at(snapshot.default.since)
+                        .migrate(snapshot.default)
+                        .map(|()| None);
+                }
+                let snapshot = snapshot.at(read_clock(snapshot.default));
+                match operation(&snapshot) {
+                    // A sealed word takes no writes, so copy its state to one that does.
+                    Step::Swap(..) if snapshot.seen.is_sealed() => snapshot.edit(|_| None),
+                    step => step.map(Some),
+                }
+            });
+            match attempt {
+                Ok(Some(outcome)) => return Some(outcome),
+                Err(Interrupted::Evicted) => return None,
+                Ok(None) | Err(Interrupted::Moved) => {}
+            }
+        }
+    }
+
+    /// Runs `operation` for as long as the state stays where it is. The operation reads the clock
+    /// itself, and may be shown a state that is sealed or under an earlier config.
+    #[inline(always)]
+    pub fn attempt<T>(
+        self,
+        mut operation: impl FnMut(&Snapshot<'_>) -> Step<T>,
+    ) -> Result<T, Interrupted> {
+        let default = self.shared.configs.current();
+        let (first, loaded) = (self.word.load(), &mut None);
+        let (heap, word, config, seen) = if first.is_sealed() {
+            let heap = self.load_heap(first, &default, loaded)?;
+            (
+                Some(heap),
+                Word(&heap.word),
+                &heap.config,
+                Word(&heap.word).load(),
+            )
+        } else {
+            (None, self.word, default.of_word(first), first)
+        };
+        let mask = config.mask.for_key(self.key);
+        word.update(
+            seen,
+            #[inline(always)]
+            |seen| {
+                // These are checked after the word was loaded, so they held for that value.
+                if seen.is_claimed() || !self.is_tenant() {
+                    return Next::Return(Err(Interrupted::Evicted));
+                }
+                let has_moved =
+                    heap.is_none() && (seen.is_sealed() || !seen.has_generation_of(mask));
+                if has_moved || !self.shared.configs.is_current(&default) {
+                    return Next::Return(Err(Interrupted::Moved));
+                }
+                let snapshot = Snapshot {
+                    shared: self.shared,
+                    key: self.key,
+                    default: &default,
+                    config,
+                    state: seen.state(mask),
+                    now: Nanos::ZERO,
+                    seen,
+                    word: Some(word),
+                    heap,
+                };
+                match operation(&snapshot) {
+                    Step::Swap(next, outcome) => Next::Swap(next, Ok(outcome)),
+                    // A word of its own is read in one go. A ring or a slot's key takes more loads,
+                    // which agree only if the word stood still across them.
+                    Step::Return(outcome)
+                        if (heap.is_none() && self.tenant.is_none()) || snapshot.is_intact() =>
+                    {
+                        Next::Return(Ok(outcome))
+                    }
+                    Step::Return(_) | Step::Retry => Next::Reload,
+                    Step::Seal => Next::Swap(seen.sealed(), Err(Interrupted::Moved)),
+                    Step::Replace(next, outcome) => {
+                        Next::Return(self.replace_heap(heap, next).map(|()| outcome))
+                    }
+                }
+            },
+        )
+    }
+
+    #[inline]
+    fn is_tenant(self) -> bool {
+        self.tenant
+            .is_none_or(|tenant| tenant.load(Acquire) == self.key)
+    }
+
+    /// The heap state that continues `sealed`, which is kept alive in `loaded`.
+    #[inline]
+    fn load_heap<'b>(
+        self,
+        sealed: Packed,
+        default: &Arc<Config>,
+        loaded: &'b mut Option<Loaded<HeapState>>,
+    ) -> Result<&'b HeapState, Interrupted> {
+        *loaded = self
+            .shared
+            .heaps
+            .get(self.index)
+            .map(|pointer| pointer.load());
+        let heap = loaded.as_ref().and_then(|loaded| loaded.as_deref());
+        if self.word.load() != sealed {
+            return Err(Interrupted::Moved);
+        }
+        match heap {
+            Some(heap) if heap.origin == sealed => Ok(heap),
+            leftover => Err(self.move_to_heap(sealed, default, leftover)),
+        }
+    }
+
+    /// Copies a sealed word's state to the heap. Any thread that finds none there does this.
+    #[cold]
+    fn move_to_heap(
+        self,
+        sealed: Packed,
+        default: &Arc<Config>,
+        leftover: Option<&HeapState>,
+    ) -> Interrupted {
+        if !self.is_tenant() {
+            return Interrupted::Evicted;
+        }
+        if self.word.load() == sealed && self.shared.configs.is_current(default) {
+            let config = default.of_word(sealed);
+            let snapshot = Snapshot {
+                shared: self.shared,
+                key: self.key,
+                default,
+                config,
+                state: sealed.state(config.mask.for_key(self.key)),
+                now: Nanos::ZERO,
+                seen: sealed,
+                word: None,
+                heap: None,
+            };
+            _ = self.replace_heap(
+                leftover,
+                snapshot.build(snapshot.usage(), config, config.change),
+            );
+        }
+        Interrupted::Moved
+    }
+
+    /// The caller keeps `old` alive, so its address cannot have been used again.
+    #[inline(never)]
+    fn replace_heap(
+        self,
+        old: Option<&HeapState>,
+        next: Arc<HeapState>,
+    ) -> Result<(), Interrupted> {
+        let old = old.map_or(std::ptr::null(), std::ptr::from_ref);
+        let found = self
+            .shared
+            .heaps
+            .get_or_allocate(self.index)
+            .compare_and_swap(old, Some(next));
+        let is_replaced = found.as_ref().map_or(std::ptr::null(), Arc::as_ptr) == old;
+        is_replaced.then_some(()).ok_or(Interrupted::Moved)
+    }
+
+    /// For the thread that has claimed the slot: frees the last key's heap state, and returns the
+    /// word that makes `initial` the new key's state.
+    #[inline]
+    pub fn install(self, initial: Initial) -> Packed {
+        match initial {
+            Initial::Word(word) => {
+                let pointer = self.shared.heaps.get(self.index);
+                pointer
+                    .filter(|pointer| pointer.load().is_some())
+                    .inspect(|pointer| pointer.store(None));
+                word
+            }
+            Initial::Heap(heap) => {
+                let origin = heap.origin;
+                self.shared
+                    .heaps
+                    .get_or_allocate(self.index)
+                    .store(Some(heap));
+                origin
+            }
+        }
+    }
+}

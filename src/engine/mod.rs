@@ -1,0 +1,23 @@
+//! Keeps a limit's state in an atomic word, and applies operations to it.
+//!
+//! A [`Cell`] is one limit's word. [`Cell::update`] shows an operation a [`Snapshot`] of it, and
+//! carries out the [`Step`] that the operation returns.
+
+mod cell;
+mod config;
+mod heap;
+mod holds;
+mod queues;
+mod refunds;
+mod ring;
+mod shared;
+mod snapshot;
+mod word;
+
+pub(crate) use cell::Cell;
+pub(crate) use config::Config;
+pub(crate) use holds::Hold;
+pub(crate) use queues::Ticket;
+pub(crate) use shared::Shared;
+pub(crate) use snapshot::{Initial, Snapshot, Step};
+pub(crate) use word::{Packed, Word};

@@ -1,0 +1,82 @@
+//! All that a limiter's limits have in common.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::Waker;
+
+use super::config::Configs;
+use super::heap::HeapState;
+use super::holds::Holds;
+use super::queues::{Queue, Queues};
+use super::refunds::Refunds;
+use super::ring::{Budget, Ring};
+use crate::clock::Clock;
+use crate::error::Error;
+use crate::policy::Policy;
+use crate::sync::{ArcSwapOption, LazyArray, Mutex, lock};
+
+const DEFAULT_MAX_WAITERS: usize = 100_000;
+
+/// No decision waits for a lock. Other operations take theirs in this order: the setters' lock in
+/// `configs`, a shard of `refunds`, and then `queues`.
+pub(crate) struct Shared {
+    pub clock: Clock,
+    pub configs: Configs,
+    /// Tells this limiter's grants from any other's.
+    pub id: u64,
+    pub refunds: Refunds,
+    /// One for each word.
+    pub(super) heaps: LazyArray<ArcSwapOption<HeapState>>,
+    /// The history of every limit that has none.
+    pub(super) no_ring: Ring,
+    pub budget: Arc<Budget>,
+    pub holds: Holds,
+    pub queues: Mutex<Queues>,
+    pub max_waiters: usize,
+}
+
+impl Shared {
+    pub fn new(policy: Policy, clock: Clock, words: usize) -> Self {
+        static LIMITERS: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(1);
+        Self {
+            clock,
+            configs: Configs::new(policy),
+            // Spread over all the bits, so that it does not cancel against a weak hash of a key.
+            id: LIMITERS
+                .fetch_add(1, Relaxed)
+                .wrapping_mul(0x9e37_79b9_7f4a_7c15),
+            refunds: Refunds::default(),
+            heaps: LazyArray::new(words),
+            no_ring: Ring::default(),
+            budget: Arc::default(),
+            holds: Holds::default(),
+            queues: Mutex::default(),
+            max_waiters: DEFAULT_MAX_WAITERS,
+        }
+    }
+
+    /// The default policy.
+    pub fn policy(&self) -> Policy {
+        self.configs.current().policy
+    }
+
+    /// Changes the default policy. `migrate_all` must call [`Cell::migrate`](super::Cell::migrate)
+    /// for every word.
+    pub fn set_policy(&self, policy: Policy, migrate_all: impl FnOnce()) -> Result<(), Error> {
+        self.configs
+            .set(policy, || self.clock.read(), migrate_all)?;
+        let heads: Vec<_> = lock(&self.queues)
+            .by_key
+            .values()
+            .filter_map(Queue::head)
+            .collect();
+        heads.into_iter().for_each(Waker::wake);
+        Ok(())
+    }
+
+    /// Wakes the head of a key's queue, after permits have come back.
+    pub fn wake(&self, key: u64) {
+        let head = lock(&self.queues).by_key.get(&key).and_then(Queue::head);
+        head.into_iter().for_each(Waker::wake);
+    }
+}

@@ -1,0 +1,347 @@
+//! One look at a limit, and the steps that an operation can take from it.
+
+use std::sync::Arc;
+
+use super::config::Config;
+use super::heap::HeapState;
+use super::ring::Ring;
+use super::shared::Shared;
+use super::word::{Mask, Packed, Word};
+use crate::algorithm::{
+    Algorithm, PeriodChange, Remaining, Request, Rule, State, Update, Usage, Verdict, dispatch,
+};
+use crate::decision::{Decision, Denied, Grant, Reason, Receipt};
+use crate::time::Nanos;
+
+/// What an operation wants done, having seen a [`Snapshot`]. If the word has changed meanwhile,
+/// nothing is done and the operation is shown a new one.
+pub(crate) enum Step<T> {
+    /// Write nothing, and return this.
+    Return(T),
+    /// Swap the word for a new value, and return this.
+    Swap(Packed, T),
+    /// Seal the word, and show the operation the limit again.
+    Seal,
+    /// Replace the sealed heap state, and return this.
+    Replace(Arc<HeapState>, T),
+    /// Show the operation the limit again.
+    Retry,
+}
+
+impl<T> Step<T> {
+    #[inline(always)]
+    pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Step<U> {
+        match self {
+            Self::Return(outcome) => Step::Return(change(outcome)),
+            Self::Swap(next, outcome) => Step::Swap(next, change(outcome)),
+            Self::Seal => Step::Seal,
+            Self::Replace(heap, outcome) => Step::Replace(heap, change(outcome)),
+            Self::Retry => Step::Retry,
+        }
+    }
+}
+
+/// The first state of a key that is being given a slot.
+pub(crate) enum Initial {
+    Word(Packed),
+    Heap(Arc<HeapState>),
+}
+
+/// A limit's state, the config that it is under, and a clock reading.
+#[derive(Clone, Copy)]
+pub(crate) struct Snapshot<'a> {
+    pub shared: &'a Shared,
+    pub key: u64,
+    /// The limiter's default config.
+    pub default: &'a Arc<Config>,
+    pub config: &'a Arc<Config>,
+    pub state: State,
+    pub now: Nanos,
+    pub(super) seen: Packed,
+    /// `None` for a snapshot that no other thread can change.
+    pub(super) word: Option<Word<'a>>,
+    pub(super) heap: Option<&'a HeapState>,
+}
+
+impl<'a> Snapshot<'a> {
+    /// Shows `look` a limit that is stored nowhere: a key that has no slot, or one as it would be
+    /// under another policy. Also returns the state to store, if the step that it took was a write.
+    pub fn detached<T>(
+        shared: &Shared,
+        key: u64,
+        (default, config): (&Arc<Config>, &Arc<Config>),
+        usage: Usage,
+        now: Nanos,
+        look: impl FnOnce(&Snapshot<'_>) -> Step<T>,
+    ) -> Step<(T, Option<Initial>)> {
+        let mask = config.mask.for_key(key);
+        let is_held = !shared.holds.get(key).is_over(now);
+        let mut snapshot = Snapshot {
+            shared,
+            key,
+            default,
+            config,
+            state: State::FRESH,
+            now,
+            seen: Packed::new(State::FRESH, mask).with_held(is_held),
+            word: None,
+            heap: None,
+        };
+        let heap = match config.rule.pack(&usage) {
+            Some(state) => {
+                (snapshot.state, snapshot.seen) = (state, snapshot.packed(state));
+                None
+            }
+            None => Some(snapshot.build(usage, config, config.change)),
+        };
+        snapshot.heap = heap.as_deref();
+        match look(&snapshot) {
+            Step::Return(outcome) => Step::Return((outcome, None)),
+            Step::Replace(heap, outcome) => Step::Return((outcome, Some(Initial::Heap(heap)))),
+            Step::Swap(next, outcome) => {
+                let is_own = config.number.is_none();
+                let usage = || config.rule.usage(next.state(mask), &shared.no_ring, now);
+                let initial = match &heap {
+                    Some(heap) => {
+                        Word(&heap.word).store(next);
+                        Initial::Heap(heap.clone())
+                    }
+                    None if is_own => Initial::Heap(
+                        Snapshot {
+                            seen: next,
+                            ..snapshot
+                        }
+                        .build(usage(), config, None),
+                    ),
+                    None => Initial::Word(next),
+                };
+                Step::Return((outcome, Some(initial)))
+            }
+            Step::Seal | Step::Retry => Step::Retry,
+        }
+    }
+
+    /// The same limit at another time.
+    #[inline]
+    pub fn at(&self, now: Nanos) -> Self {
+        Self { now, ..*self }
+    }
+
+    /// The same limit, as if it had another state.
+    pub fn with_state(&self, state: State) -> Self {
+        Self { state, ..*self }
+    }
+
+    #[inline]
+    pub fn rule(&self) -> &'a Rule {
+        &self.config.rule
+    }
+
+    #[inline]
+    fn ring(&self) -> &'a Ring {
+        self.heap.map_or(&self.shared.no_ring, |heap| &heap.ring)
+    }
+
+    #[inline]
+    fn mask(&self) -> Mask {
+        self.config.mask.for_key(self.key)
+    }
+
+    #[inline]
+    fn packed(&self, state: State) -> Packed {
+        Packed::new(state, self.mask()).with_held(self.is_held())
+    }
+
+    pub fn change(&self) -> Option<PeriodChange> {
+        self.heap.map_or(self.config.change, |heap| heap.change)
+    }
+
+    /// Whether the limit may be paused or have a queue.
+    #[inline]
+    pub fn is_held(&self) -> bool {
+        self.seen.is_held()
+    }
+
+    /// Whether the word has no flag set.
+    #[inline]
+    pub fn is_plain(&self) -> bool {
+        self.seen.is_plain(self.mask())
+    }
+
+    pub fn is_on_heap(&self) -> bool {
+        self.heap.is_some()
+    }
+
+    /// Whether the limit is under a default config that has been replaced.
+    #[inline]
+    pub fn is_outdated(&self) -> bool {
+        self.config.number.is_some() && self.config.number < self.default.number
+    }
+
+    /// Whether the word is still as it was seen. Only then is what was read from the ring right.
+    #[inline]
+    pub fn is_intact(&self) -> bool {
+        self.word.is_none_or(|word| word.load() == self.seen)
+    }
+
+    /// Whether a clock reading from before this state was written can only be stricter than a
+    /// fresh one. A log may have dropped entries since then, and a fresh state has forgotten all.
+    #[inline]
+    pub fn is_safe_with_old_reading(&self) -> bool {
+        self.state != State::FRESH && self.config.has_long_horizon() && !self.rule().has_history()
+    }
+
+    /// Clears the held flag at once, if the word is still as it was seen.
+    pub fn try_clear_held(&self) -> bool {
+        let word = self.word.filter(|_| !self.seen.is_sealed());
+        word.is_some_and(|word| {
+            word.compare_and_swap(self.seen, self.seen.with_held(false))
+                .is_ok()
+        })
+    }
+
+    #[inline]
+    pub fn usage(&self) -> Usage {
+        self.rule().usage(self.state, self.ring(), self.now)
+    }
+
+    pub fn remaining(&self) -> Remaining {
+        self.judge(Request::now(0)).1
+    }
+
+    /// The rule's verdict on `request`, with no regard to a hold.
+    #[inline(always)]
+    pub fn judge(&self, request: Request) -> (Verdict, Remaining) {
+        dispatch!(self.rule(), algorithm => algorithm.decide(self.state, self.ring(), self.now, request))
+    }
+
+    #[inline]
+    pub fn receipt(&self) -> Receipt {
+        Receipt {
+            owner: self.shared.id ^ self.key,
+            decided: self.now,
+            before: self.state,
+            resets: self.shared.refunds.resets(),
+            layout: self.config.layout,
+        }
+    }
+
+    /// The answer that a verdict gives.
+    #[inline(always)]
+    pub fn answer(&self, cost: u64, (verdict, remaining): (Verdict, Remaining)) -> Decision {
+        let delay = match verdict {
+            Verdict::Free => Nanos::ZERO,
+            Verdict::Book { delay, .. } => delay,
+            Verdict::Wait(wait) => return Err(Denied::new(Reason::Spent, wait, remaining)),
+            Verdict::TooLarge => return Err(Denied::never(Reason::CostTooLarge, remaining)),
+        };
+        Ok(Grant {
+            cost,
+            delay,
+            remaining,
+            receipt: self.receipt(),
+        })
+    }
+
+    /// Writes what a verdict has booked, if anything.
+    #[inline(always)]
+    pub fn book(&self, verdict: Verdict) -> Step<()> {
+        match verdict {
+            Verdict::Book { update, .. } => match update {
+                Update::State(state) => self.set_state(state),
+                // The entry's total was worked out from the ring, so it is written only if the
+                // ring was not overwritten meanwhile.
+                Update::Append(..) if !self.is_intact() => Step::Retry,
+                Update::Append(append, state) => {
+                    self.ring().append(append);
+                    self.set_state(state)
+                }
+                Update::Grow(batch) => self.edit(|usage| usage.batches.push(batch)),
+            },
+            _ => Step::Return(()),
+        }
+    }
+
+    #[inline]
+    pub fn set_state(&self, state: State) -> Step<()> {
+        Step::Swap(self.packed(state), ())
+    }
+
+    pub fn set_held(&self, is_held: bool) -> Step<()> {
+        Step::Swap(self.seen.with_held(is_held), ())
+    }
+
+    /// Takes the slot away from its key.
+    pub fn claim(&self) -> Step<()> {
+        Step::Swap(Packed::CLAIMED, ())
+    }
+
+    /// Changes what the limit has used.
+    #[inline(never)]
+    pub fn edit<T>(&self, edit: impl FnOnce(&mut Usage) -> T) -> Step<T> {
+        self.rewrite(self.config, self.change(), edit)
+    }
+
+    /// Moves the limit to another config, keeping what it has used by now.
+    #[inline(never)]
+    pub fn migrate(&self, config: &Arc<Config>) -> Step<()> {
+        let change = self.config.change_to(config, self.change(), self.now);
+        self.rewrite(config, change, |usage| {
+            *usage = self.config.migrate(config, usage, self.now)
+        })
+    }
+
+    fn rewrite<T>(
+        &self,
+        config: &Arc<Config>,
+        change: Option<PeriodChange>,
+        edit: impl FnOnce(&mut Usage) -> T,
+    ) -> Step<T> {
+        let is_frozen = self.seen.is_sealed() || self.word.is_none();
+        let is_same_config = Arc::ptr_eq(config, self.config);
+        let may_fit_word = match self.heap {
+            None => config.number.is_some(),
+            Some(_) => is_same_config && !config.rule.has_history(),
+        };
+        // Sealing comes before the copy, because a busy word would never hold still for one.
+        if !is_frozen && !may_fit_word {
+            return Step::Seal;
+        }
+        let mut usage = self.usage();
+        let outcome = edit(&mut usage);
+        match config.rule.pack(&usage) {
+            Some(state) if may_fit_word && !self.seen.is_sealed() => {
+                let next = Packed::new(state, config.mask.for_key(self.key));
+                Step::Swap(next.with_held(self.is_held()), outcome)
+            }
+            _ if is_frozen => Step::Replace(self.build(usage, config, change), outcome),
+            _ => Step::Seal,
+        }
+    }
+
+    /// A heap state to follow this one.
+    pub(super) fn build(
+        &self,
+        mut usage: Usage,
+        config: &Arc<Config>,
+        change: Option<PeriodChange>,
+    ) -> Arc<HeapState> {
+        let (state, ring) = if config.rule.has_history() {
+            let amount = config.rule.bounds().max_cost;
+            (
+                State::FRESH,
+                Ring::new(&mut usage.batches, amount, &self.shared.budget, self.ring()),
+            )
+        } else {
+            (usage.state, Ring::default())
+        };
+        let word = Packed::new(state, config.mask.for_key(self.key)).with_held(self.is_held());
+        Arc::new(HeapState {
+            word: word.into_atomic(),
+            origin: self.heap.map_or(self.seen.sealed(), |heap| heap.origin),
+            config: config.clone(),
+            ring,
+            change,
+        })
+    }
+}

@@ -1,0 +1,370 @@
+use std::borrow::Borrow;
+use std::fmt;
+use std::hash::{BuildHasher, Hash};
+use std::marker::PhantomData;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use crate::clock::Clock;
+use crate::decision::{Denied, Grant};
+use crate::engine::{Cell, Step};
+use crate::error::Error;
+use crate::operations::{Charge, Handle, Place};
+use crate::policy::Policy;
+use crate::table::{RandomKeyState, Table, fingerprint};
+
+/// A limit for each key, such as a user or an address, in a table of fixed size.
+///
+/// Each method that takes a key is [`Limiter`](crate::Limiter)'s of that name, for that key.
+/// Keys are borrowed and only hashed, never stored. A key whose allowance is whole again leaves
+/// its slot to the next key that needs one, so there is nothing to clean up. When the table is
+/// full, a new key evicts a little-used one, and what that one had used is not forgotten.
+///
+/// ```
+/// use tickgate::KeyedLimiter;
+///
+/// let logins = KeyedLimiter::<String>::new("sliding_log 2/15min".parse()?, 10_000)?;
+/// assert!(logins.try_acquire("ada", 2).is_ok());
+/// assert!(logins.try_acquire("ada", 1).is_err());
+/// assert!(logins.try_acquire("grace", 1).is_ok());
+/// # Ok::<(), tickgate::Error>(())
+/// ```
+pub struct KeyedLimiter<K: ?Sized, S = RandomKeyState> {
+    pub(crate) table: Table,
+    hasher: S,
+    keys: PhantomData<fn(&K)>,
+}
+
+impl<K: ?Sized> KeyedLimiter<K> {
+    /// With room for `capacity` keys that are active at once, at 32 bytes each. The memory is
+    /// touched only as keys come. A log's history and a key's own policy take more.
+    ///
+    /// # Errors
+    ///
+    /// If the capacity is not from 1 to 2²⁸, or the memory cannot be allocated.
+    pub fn new(policy: Policy, capacity: usize) -> Result<Self, Error> {
+        Self::with_clock(policy, capacity, policy.default_clock())
+    }
+
+    /// As [`new`](Self::new), on the given clock.
+    ///
+    /// # Errors
+    ///
+    /// As for [`new`](Self::new).
+    pub fn with_clock(policy: Policy, capacity: usize, clock: Clock) -> Result<Self, Error> {
+        Ok(Self {
+            table: Table::new(policy, capacity, clock)?,
+            hasher: RandomKeyState::new(),
+            keys: PhantomData,
+        })
+    }
+
+    /// With room for 100,000 keys.
+    #[cfg(any(feature = "redis", feature = "tower"))]
+    pub(crate) fn with_default_capacity(policy: Policy) -> Self {
+        Self::new(policy, 100_000).expect("3.2 MB can be allocated")
+    }
+
+    /// Swaps the default, [`RandomKeyState`], for another hasher, before any key is used.
+    ///
+    /// Keys with equal hashes share a limit, so all 64 bits must be well mixed, and where
+    /// callers choose their keys they must not be able to find a collision.
+    ///
+    /// ```
+    /// let limiter = tickgate::KeyedLimiter::<u64>::new("10/s".parse()?, 1000)?
+    ///     .with_hasher(foldhash::fast::RandomState::default());
+    /// assert!(limiter.try_acquire(&7, 1).is_ok());
+    /// # Ok::<(), tickgate::Error>(())
+    /// ```
+    #[must_use]
+    pub fn with_hasher<S: BuildHasher>(self, hasher: S) -> KeyedLimiter<K, S> {
+        KeyedLimiter {
+            table: self.table,
+            hasher,
+            keys: PhantomData,
+        }
+    }
+}
+
+impl<K: ?Sized, S: BuildHasher> KeyedLimiter<K, S> {
+    /// Before any key is used, makes it as if every key had `permits` now instead of the whole
+    /// allowance. A key first seen later has what has come back since.
+    #[must_use]
+    pub fn starting_at(self, permits: u64) -> Self {
+        for floor in self.table.floors() {
+            floor.update(|snapshot| Handle::lower(snapshot, permits));
+        }
+        self
+    }
+
+    /// The policy in force.
+    pub fn policy(&self) -> Policy {
+        self.table.shared.policy()
+    }
+
+    /// As [`Limiter::set_policy`](crate::Limiter::set_policy), for every key that does not
+    /// have its own policy. It walks the whole table, and holds no decision up.
+    ///
+    /// # Errors
+    ///
+    /// As there.
+    pub fn set_policy(&self, policy: Policy) -> Result<(), Error> {
+        self.table.set_policy(policy)
+    }
+
+    /// How many keys have a slot and are not as new. It walks the whole table.
+    pub fn live_keys(&self) -> usize {
+        let is_live = |cell: &Cell<'_>| {
+            let is_live = cell.update(|key| {
+                let is_held = key.is_held() && key.shared.holds.get(key.key).keeps_shut(key.now);
+                Step::Return(is_held || !key.remaining().is_idle())
+            });
+            is_live == Some(true)
+        };
+        self.table.keys().filter(is_live).count()
+    }
+
+    /// How many calls have found no idle slot, and evicted another key. If this grows, the
+    /// capacity is too small.
+    pub fn overflowed_calls(&self) -> u64 {
+        self.table.evictions()
+    }
+
+    /// Sets how many bytes the histories of a log or slices may take together, 256 MiB by default.
+    /// A key's first 14 entries do not count.
+    ///
+    /// A history that would grow past the budget joins neighbouring entries instead. Its permits
+    /// then come back later than the policy says, and never sooner.
+    #[must_use]
+    pub fn with_history_budget(self, bytes: usize) -> Self {
+        self.table.shared.budget.limit.store(bytes as u64, Relaxed);
+        self
+    }
+
+    /// How many times a history has been made coarser to stay within
+    /// [the budget](Self::with_history_budget). If this grows, the budget is too small.
+    pub fn coarsened_histories(&self) -> u64 {
+        self.table.shared.budget.coarsenings.load(Relaxed)
+    }
+
+    /// A handle to one key, which hashes it once for any number of operations, and can give it
+    /// [its own policy](Handle::with_policy).
+    ///
+    /// ```
+    /// let logins = tickgate::KeyedLimiter::<str>::new("sliding_log 5/15min".parse()?, 10_000)?;
+    /// let ada = logins.key("ada");
+    /// ada.try_acquire(1)?;
+    /// assert_eq!(ada.available(), 4);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    #[inline]
+    pub fn key<Q: Hash + ?Sized>(&self, key: &Q) -> Handle<'_>
+    where
+        K: Borrow<Q>,
+    {
+        self.handle(key)
+    }
+
+    /// Takes `cost` of the key's permits if they are there now.
+    ///
+    /// # Errors
+    ///
+    /// If the policy refuses.
+    #[inline]
+    pub fn try_acquire<Q: Hash + ?Sized>(&self, key: &Q, cost: u64) -> Result<Grant, Denied>
+    where
+        K: Borrow<Q>,
+    {
+        self.key(key).try_acquire(cost)
+    }
+
+    /// Books `cost` of the key's permits up to `max_wait` ahead.
+    ///
+    /// # Errors
+    ///
+    /// If they cannot be booked that soon.
+    #[inline]
+    pub fn reserve<Q: Hash + ?Sized>(
+        &self,
+        key: &Q,
+        cost: u64,
+        max_wait: Duration,
+    ) -> Result<Grant, Denied>
+    where
+        K: Borrow<Q>,
+    {
+        self.key(key).reserve(cost, max_wait)
+    }
+
+    /// The largest cost that would pass now for the key.
+    pub fn available<Q: Hash + ?Sized>(&self, key: &Q) -> u64
+    where
+        K: Borrow<Q>,
+    {
+        self.key(key).available()
+    }
+
+    /// What [`try_acquire`](Self::try_acquire) would answer, with nothing taken.
+    ///
+    /// # Errors
+    ///
+    /// If the policy would refuse.
+    pub fn peek<Q: Hash + ?Sized>(&self, key: &Q, cost: u64) -> Result<Grant, Denied>
+    where
+        K: Borrow<Q>,
+    {
+        self.key(key).peek(cost)
+    }
+
+    /// Takes as many permits as the key has, up to `most`.
+    ///
+    /// # Errors
+    ///
+    /// If it has not even one.
+    pub fn take_up_to<Q: Hash + ?Sized>(&self, key: &Q, most: u64) -> Result<Grant, Denied>
+    where
+        K: Borrow<Q>,
+    {
+        self.key(key).take_up_to(most)
+    }
+
+    /// Gives back the permits of a grant for this key. Another key's grant gives nothing.
+    pub fn refund<Q: Hash + ?Sized>(&self, key: &Q, grant: Grant)
+    where
+        K: Borrow<Q>,
+    {
+        self.key(key).refund(grant);
+    }
+
+    /// Replaces the cost of a grant for this key with the true one.
+    pub fn settle<Q: Hash + ?Sized>(&self, key: &Q, grant: Grant, true_cost: u64)
+    where
+        K: Borrow<Q>,
+    {
+        self.key(key).settle(grant, true_cost);
+    }
+
+    /// Lets nothing start for the key for `duration`.
+    pub fn pause_for<Q: Hash + ?Sized>(&self, key: &Q, duration: Duration)
+    where
+        K: Borrow<Q>,
+    {
+        self.key(key).pause_for(duration);
+    }
+
+    /// Takes whatever the key has above `remaining`.
+    pub fn lower_to<Q: Hash + ?Sized>(&self, key: &Q, remaining: u64)
+    where
+        K: Borrow<Q>,
+    {
+        self.key(key).lower_to(remaining);
+    }
+
+    /// Restores the key's whole allowance and ends its pause.
+    pub fn reset<Q: Hash + ?Sized>(&self, key: &Q)
+    where
+        K: Borrow<Q>,
+    {
+        self.key(key).reset();
+    }
+
+    /// A cost on this key, to take together with others through [`all`](crate::all).
+    pub fn charge<Q: Hash + ?Sized>(&self, key: &Q, cost: u64) -> Charge<'_>
+    where
+        K: Borrow<Q>,
+    {
+        self.key(key).charge(cost)
+    }
+
+    /// For any value, whether or not it is a `K`.
+    #[inline]
+    pub(crate) fn handle<Q: Hash + ?Sized>(&self, key: &Q) -> Handle<'_> {
+        Handle::new(Place::Key(
+            &self.table,
+            fingerprint(self.hasher.hash_one(key)),
+        ))
+    }
+
+    /// Sets how many callers may wait on one key at once, 100,000 by default.
+    #[must_use]
+    pub fn with_max_waiters(mut self, waiters: usize) -> Self {
+        self.table.shared.max_waiters = waiters;
+        self
+    }
+
+    /// Parks the thread until the key has `cost` permits. Each key has its own queue.
+    ///
+    /// # Errors
+    ///
+    /// If the cost can never pass, or the key's queue is full.
+    #[inline]
+    pub fn acquire_blocking<Q: Hash + ?Sized>(&self, key: &Q, cost: u64) -> Result<Grant, Denied>
+    where
+        K: Borrow<Q>,
+    {
+        self.acquire_blocking_within(key, cost, Duration::MAX)
+    }
+
+    /// As [`acquire_blocking`](Self::acquire_blocking), for at most `max_wait`.
+    ///
+    /// # Errors
+    ///
+    /// As there, and as soon as the wait is known to be longer.
+    #[inline]
+    pub fn acquire_blocking_within<Q: Hash + ?Sized>(
+        &self,
+        key: &Q,
+        cost: u64,
+        max_wait: Duration,
+    ) -> Result<Grant, Denied>
+    where
+        K: Borrow<Q>,
+    {
+        self.key(key).acquire_blocking_within(cost, max_wait)
+    }
+
+    /// Waits until the key has `cost` permits. Each key has its own queue.
+    ///
+    /// # Errors
+    ///
+    /// If the cost can never pass, or the key's queue is full.
+    #[cfg(feature = "tokio")]
+    #[inline]
+    pub fn acquire<'a, Q: Hash + ?Sized>(
+        &'a self,
+        key: &Q,
+        cost: u64,
+    ) -> impl Future<Output = Result<Grant, Denied>> + Send + Unpin + use<'a, K, S, Q>
+    where
+        K: Borrow<Q>,
+    {
+        self.acquire_within(key, cost, Duration::MAX)
+    }
+
+    /// As [`acquire`](Self::acquire), for at most `max_wait`.
+    ///
+    /// # Errors
+    ///
+    /// As there, and as soon as the wait is known to be longer.
+    #[cfg(feature = "tokio")]
+    #[inline]
+    pub fn acquire_within<'a, Q: Hash + ?Sized>(
+        &'a self,
+        key: &Q,
+        cost: u64,
+        max_wait: Duration,
+    ) -> impl Future<Output = Result<Grant, Denied>> + Send + Unpin + use<'a, K, S, Q>
+    where
+        K: Borrow<Q>,
+    {
+        self.key(key).acquire_within(cost, max_wait)
+    }
+}
+
+impl<K: ?Sized, S> fmt::Debug for KeyedLimiter<K, S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("KeyedLimiter")
+            .field("policy", &self.table.shared.policy())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,77 @@
+//! What an upstream or an operator asks of a limit: a pause, a lower level, or a reset.
+
+use std::time::Duration;
+
+use super::handle::Handle;
+use crate::algorithm::{Request, Usage};
+use crate::engine::{Hold, Snapshot, Step};
+use crate::sync::lock;
+use crate::time::Nanos;
+
+impl Handle<'_> {
+    /// As [`Limiter::pause_for`](crate::Limiter::pause_for).
+    pub fn pause_for(&self, duration: Duration) {
+        if duration.is_zero() {
+            return;
+        }
+        let (shared, key) = (self.shared(), self.key());
+        let mut queues = lock(&shared.queues);
+        // The hold is written before the flag, so that a decision that sees the flag finds it.
+        self.adjust(|snapshot| {
+            let hold = shared.holds.get(key);
+            let paused_until = (snapshot.now + duration.into())
+                .min(Nanos::MAX)
+                .max(hold.paused_until);
+            let forget_at = paused_until + snapshot.rule().bounds().refill;
+            let hold = Hold {
+                paused_until,
+                forget_at,
+                ..hold
+            };
+            queues.set_hold(&shared.holds, key, hold, snapshot.now);
+            snapshot.set_held(true)
+        });
+    }
+
+    /// As [`Limiter::lower_to`](crate::Limiter::lower_to).
+    pub fn lower_to(&self, remaining: u64) {
+        self.adjust(|snapshot| Self::lower(snapshot, remaining));
+    }
+
+    pub(crate) fn lower(snapshot: &Snapshot<'_>, remaining: u64) -> Step<()> {
+        let is_leaky = snapshot
+            .rule()
+            .as_bucket()
+            .is_some_and(|bucket| bucket.is_leaky());
+        if is_leaky || snapshot.config.metered.is_none() {
+            return Step::Return(());
+        }
+        let excess = snapshot.remaining().permits.saturating_sub(remaining);
+        snapshot.book(snapshot.judge(Request::now(excess)).0)
+    }
+
+    /// As [`Limiter::reset`](crate::Limiter::reset).
+    pub fn reset(&self) {
+        let (shared, key) = (self.shared(), self.key());
+        let mut records = shared.refunds.lock(key);
+        let emptied = self.update(|snapshot| match snapshot.remaining().reset_after {
+            Nanos::ZERO => Step::Return(None),
+            busy_for => snapshot.edit(|usage| {
+                *usage = Usage::default();
+                Some((snapshot.now, busy_for))
+            }),
+        });
+        if let Some((now, busy_for)) = emptied {
+            let record = records.keep(key, now, now + busy_for);
+            (record.reset, record.open) = (Some(shared.refunds.count_reset()), Vec::new());
+        }
+        let mut queues = lock(&shared.queues);
+        let hold = Hold {
+            queued: shared.holds.get(key).queued,
+            ..Hold::default()
+        };
+        queues.set_hold(&shared.holds, key, hold, Nanos::ZERO);
+        drop((queues, records));
+        shared.wake(key);
+    }
+}

@@ -1,0 +1,192 @@
+//! Decisions that the rule alone does not answer: under `blocked` or `unlimited`, in a pause, or
+//! behind a queue.
+
+use super::handle::Intent;
+use crate::algorithm::{Remaining, Request, Verdict};
+use crate::decision::{Decision, Denied, Grant, Reason};
+use crate::engine::{Hold, Snapshot, Step};
+use crate::policy::Policy;
+use crate::sync::try_lock;
+use crate::time::Nanos;
+
+/// The answer of `policy`, with no regard to a hold.
+#[inline]
+pub(super) fn conclude(
+    snapshot: &Snapshot<'_>,
+    policy: Policy,
+    request: Request,
+    intent: Intent,
+) -> Step<Decision> {
+    let (step, decision) = match shut_by(snapshot, policy) {
+        Some(_) if request.cost == 0 => (Step::Return(()), Ok(Grant::unbooked(0, Remaining::NONE))),
+        Some(reason) => (
+            Step::Return(()),
+            Err(Denied::never(reason, Remaining::NONE)),
+        ),
+        None if policy == Policy::unlimited() => (
+            Step::Return(()),
+            Ok(Grant::unbooked(request.cost, Remaining::UNLIMITED)),
+        ),
+        None => {
+            let judged = snapshot.judge(request);
+            let step = if intent == Intent::Take {
+                snapshot.book(judged.0)
+            } else {
+                Step::Return(())
+            };
+            (step, snapshot.answer(request.cost, judged))
+        }
+    };
+    step.map(|()| match intent {
+        Intent::Take => decision,
+        Intent::Peek => decision.map(Grant::into_preview),
+    })
+}
+
+/// Why `policy` refuses every cost but zero, if it does.
+#[inline]
+fn shut_by(snapshot: &Snapshot<'_>, policy: Policy) -> Option<Reason> {
+    if policy == Policy::blocked() {
+        Some(Reason::Blocked)
+    } else {
+        (!snapshot.default.accepts(policy)).then_some(Reason::WrongAlgorithm)
+    }
+}
+
+/// Clears the flag of a hold that no longer changes any answer, unless that would mean waiting for
+/// the lock. Without the lock, a pause that is being set could be cleared with it.
+pub(super) fn drop_finished_hold(snapshot: &Snapshot<'_>, hold: Hold) -> bool {
+    let Snapshot {
+        shared, key, now, ..
+    } = *snapshot;
+    let is_finished = hold.queued == 0
+        && hold.paused_until <= now
+        && resumed(snapshot, hold, 0).state == snapshot.state;
+    is_finished
+        && try_lock(&shared.queues).is_some_and(|mut queues| {
+            let is_dropped = shared.holds.get(key) == hold && snapshot.try_clear_held();
+            if is_dropped {
+                queues.set_hold(&shared.holds, key, Hold::default(), now);
+            }
+            is_dropped
+        })
+}
+
+/// The limit as a call of `cost` finds it at the end of the pause, or now if that is later.
+pub(super) fn resumed<'a>(snapshot: &Snapshot<'a>, hold: Hold, cost: u64) -> Snapshot<'a> {
+    let later = snapshot.at(snapshot.now.max(hold.paused_until));
+    match snapshot.rule().as_bucket() {
+        Some(bucket) if hold.paused_until > Nanos::ZERO => {
+            later.with_state(bucket.after_pause(later.state, later.now, hold.paused_until, cost))
+        }
+        _ => later,
+    }
+}
+
+/// How long until the rule accepts `request`.
+pub(super) fn wait_for(snapshot: &Snapshot<'_>, request: Request) -> Nanos {
+    match snapshot.judge(request).0 {
+        Verdict::Wait(wait) => wait,
+        Verdict::TooLarge => Nanos::MAX,
+        Verdict::Free | Verdict::Book { .. } => Nanos::ZERO,
+    }
+}
+
+/// The least time until `cost` passes, if `queued` permits go first in calls of unknown size. It
+/// is exact for a bucket.
+pub(super) fn time_behind(snapshot: &Snapshot<'_>, queued: u64, cost: u64) -> Nanos {
+    if let Some(bucket) = snapshot.rule().as_bucket() {
+        return bucket.time_behind(snapshot.state, snapshot.now, queued, cost);
+    }
+    let bounds = snapshot.rule().bounds();
+    let beyond_now = queued
+        .saturating_add(cost)
+        .saturating_sub(snapshot.remaining().permits + 1);
+    let periods = bounds.period.times(beyond_now / bounds.max_cost);
+    wait_for(snapshot, Request::now(cost)).max(wait_for(snapshot, Request::now(1)) + periods)
+}
+
+/// Decides as of the end of the pause, and behind the queue.
+pub(super) fn decide_held(
+    snapshot: &Snapshot<'_>,
+    policy: Policy,
+    hold: Hold,
+    request: Request,
+    intent: Intent,
+) -> Step<Decision> {
+    if shut_by(snapshot, policy).is_some() || request.cost > policy.max_cost() {
+        return conclude(snapshot, policy, request, intent);
+    }
+    let pause = hold.paused_until.since(snapshot.now);
+    let is_metered = policy.rate().is_some();
+    // What a refusal says is left, which is as much as the next call may take.
+    let unbooked = snapshot.at(snapshot.now + pause).remaining();
+    let remaining = Remaining {
+        permits: match (pause, hold.queued) {
+            (Nanos::ZERO, 0) if is_metered => unbooked.permits,
+            (Nanos::ZERO, 0) => u64::MAX,
+            _ => 0,
+        },
+        reset_after: pause
+            + if is_metered {
+                unbooked.reset_after
+            } else {
+                Nanos::ZERO
+            },
+    };
+    if request.cost == 0 {
+        let step = conclude(snapshot, policy, request, intent);
+        return step.map(|decision| decision.map(|grant| Grant { remaining, ..grant }));
+    }
+    let refuse = |wait| {
+        let reason = match (pause, hold.queued) {
+            (Nanos::ZERO, 0) => Reason::Spent,
+            (Nanos::ZERO, _) => Reason::Queued,
+            _ => Reason::Paused,
+        };
+        Step::Return(Err(Denied::new(reason, wait, remaining)))
+    };
+    let metered_wait = |wait: &dyn Fn() -> Nanos| if is_metered { wait() } else { Nanos::ZERO };
+    if hold.queued > 0 {
+        // The head's cost is not known here. Taking it to be all that is queued gives a lower bound.
+        let later = resumed(snapshot, hold, 1);
+        return refuse(pause + metered_wait(&|| time_behind(&later, hold.queued, request.cost)));
+    }
+    let later = resumed(snapshot, hold, request.cost);
+    let start = pause + metered_wait(&|| wait_for(&later, Request::now(request.cost)));
+    let max_wait = request.max_wait.min(snapshot.rule().bounds().max_delay);
+    let any_wait = Request {
+        max_wait: Nanos::MAX,
+        ..request
+    };
+    let wait = match metered_wait(&|| wait_for(&later, any_wait)) {
+        Nanos::ZERO => start.since(max_wait),
+        overflow => start.since(max_wait).max(pause + overflow),
+    };
+    if wait > Nanos::ZERO {
+        return refuse(wait);
+    }
+    // A token bucket's state now has the pause in it, so it books at the real time, and knows a
+    // booking for the end of the pause to be a reservation.
+    let is_token_bucket = is_metered
+        && snapshot
+            .rule()
+            .as_bucket()
+            .is_some_and(|bucket| !bucket.is_leaky());
+    let at = if is_token_bucket {
+        later.at(snapshot.now)
+    } else {
+        later
+    };
+    conclude(&at, policy, any_wait, intent).map(|decision| {
+        decision.map(|mut grant| {
+            grant.receipt.decided = snapshot.now;
+            grant.remaining.reset_after = at.now.since(snapshot.now) + grant.remaining.reset_after;
+            grant.remaining.permits *= u64::from(pause == Nanos::ZERO);
+            Grant {
+                delay: start,
+                ..grant
+            }
+        })
+    })
+}

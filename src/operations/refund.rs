@@ -1,0 +1,177 @@
+//! Giving permits back, and correcting an estimate.
+
+use std::num::NonZeroU32;
+
+use super::handle::Handle;
+use super::held::wait_for;
+use crate::algorithm::{Refund, Request, Usage};
+use crate::decision::Grant;
+use crate::engine::{Snapshot, Step};
+use crate::time::Nanos;
+
+/// Refunds that are still open, in order of booking, each with the layout of its `before` state.
+type Open = Vec<(Refund, NonZeroU32)>;
+
+impl Handle<'_> {
+    /// As [`Limiter::refund`](crate::Limiter::refund). Another key's grant gives nothing.
+    #[inline]
+    pub fn refund(&self, grant: Grant) {
+        self.settle(grant, 0);
+    }
+
+    /// As [`Limiter::settle`](crate::Limiter::settle). Another key's grant changes nothing.
+    #[inline]
+    pub fn settle(&self, grant: Grant, true_cost: u64) {
+        if grant.receipt.owner != self.owner() {
+            return;
+        }
+        match grant.cost.checked_sub(true_cost) {
+            Some(0) => {}
+            Some(amount) => self.give_back(&grant, amount),
+            None => self.overdraw(true_cost - grant.cost),
+        }
+    }
+
+    fn give_back(&self, grant: &Grant, amount: u64) {
+        let added_back = self.adjust(|snapshot| {
+            let bucket = snapshot.rule().as_bucket();
+            match bucket.and_then(|bucket| bucket.add_back(snapshot.state, snapshot.now, amount)) {
+                Some(state) if state == snapshot.state => Step::Return(Some(false)),
+                Some(state) => snapshot.set_state(state).map(|()| Some(snapshot.is_held())),
+                None => Step::Return(None),
+            }
+        });
+        // A waiter sets the held flag before it looks at the permits. So either it sees these, or
+        // the swap that returned them saw the flag.
+        if added_back.unwrap_or_else(|| self.give_back_under_lock(grant, amount)) {
+            self.shared().wake(self.key());
+        }
+    }
+
+    /// For a window or a log, whose refund must not race with a reset, and for a bucket that has
+    /// reservations ahead. Tells whether the limit is held.
+    #[inline(never)]
+    fn give_back_under_lock(&self, grant: &Grant, amount: u64) -> bool {
+        let (key, receipt) = (self.key(), grant.receipt);
+        let mut records = self.shared().refunds.lock(key);
+        let outcome = self.adjust(|snapshot| {
+            let now = snapshot.now;
+            let mut refund = Refund {
+                amount,
+                cost: grant.cost,
+                decided: receipt.decided,
+                start: receipt.decided + grant.delay,
+                end: receipt.decided + grant.remaining.reset_after,
+                before: Some(receipt.before),
+                change: None,
+                asked: now,
+                returned: 0,
+                is_open: true,
+            };
+            let is_void = snapshot.rule().as_bucket().is_none()
+                && records.was_reset(key, receipt.resets, refund.end <= now);
+            if is_void || snapshot.remaining().is_idle() {
+                return Step::Return(None);
+            }
+            let record = records
+                .by_key
+                .get(&key)
+                .filter(|record| record.expires > now);
+            let earlier = record.map_or(&[][..], |record| &record.open);
+            let expires = now + snapshot.remaining().reset_after;
+            snapshot.edit(|usage| {
+                let before = usage.state;
+                apply(snapshot, usage, &mut refund, receipt.layout);
+                // Only a change to the state can have uncovered earlier refunds.
+                let open = (usage.state != before || record.is_none()).then(|| {
+                    let mut open = earlier.to_vec();
+                    insert(&mut open, refund, receipt.layout);
+                    apply_all(snapshot, usage, &mut open);
+                    open
+                });
+                Some((refund, open, now, expires, snapshot.is_held()))
+            })
+        });
+        let Some((refund, open, now, expires, is_held)) = outcome else {
+            return false;
+        };
+        match open {
+            Some(open) if open.is_empty() => {
+                _ = records
+                    .by_key
+                    .get_mut(&key)
+                    .map(|record| record.open = open)
+            }
+            Some(open) => records.keep(key, now, expires).open = open,
+            None => insert(
+                &mut records.keep(key, now, expires).open,
+                refund,
+                receipt.layout,
+            ),
+        }
+        is_held
+    }
+
+    /// Takes `excess` permits that were used without being booked.
+    fn overdraw(&self, excess: u64) {
+        // A window or a log books them as if they were used as fast as the policy allows: what is
+        // there now, then whole allowances, of which only the last needs writing down, then the rest.
+        let (taken, bounds) = self.adjust(|snapshot| {
+            let bounds = *snapshot.rule().bounds();
+            if let Some(bucket) = snapshot.rule().as_bucket() {
+                let state = bucket.overdraw(snapshot.state, snapshot.now, excess);
+                return snapshot.set_state(state).map(|()| (excess, bounds));
+            }
+            let cost = excess.min(snapshot.remaining().permits);
+            snapshot
+                .book(snapshot.judge(Request::now(cost)).0)
+                .map(|()| (cost, bounds))
+        });
+        let left = excess - taken;
+        if let Some(skipped) = (left / bounds.max_cost).checked_sub(1) {
+            self.book_regardless(bounds.max_cost, bounds.period.times(skipped));
+        }
+        if !left.is_multiple_of(bounds.max_cost) {
+            self.book_regardless(left % bounds.max_cost, Nanos::ZERO);
+        }
+    }
+
+    /// Books `cost` that long after it first fits, or as far ahead as the rule can book.
+    fn book_regardless(&self, cost: u64, later_by: Nanos) {
+        self.adjust(|snapshot| {
+            let request = Request::now(cost);
+            let delay =
+                (wait_for(snapshot, request) + later_by).min(snapshot.rule().bounds().max_delay);
+            let later = snapshot.at((snapshot.now + delay).min(Nanos::MAX));
+            later.book(later.judge(request).0)
+        });
+    }
+}
+
+fn apply(snapshot: &Snapshot<'_>, usage: &mut Usage, refund: &mut Refund, layout: NonZeroU32) {
+    refund.before = refund.before.filter(|_| layout == snapshot.config.layout);
+    refund.change = snapshot.change();
+    snapshot.rule().refund(usage, snapshot.now, refund);
+}
+
+fn insert(open: &mut Open, refund: Refund, layout: NonZeroU32) {
+    if refund.is_open {
+        let order = |refund: &Refund| (refund.end, refund.before);
+        let index = open.partition_point(|(other, _)| order(other) <= order(&refund));
+        open.insert(index, (refund, layout));
+    }
+}
+
+/// Tries the open refunds again, latest booking first, until none gives back any more.
+fn apply_all(snapshot: &Snapshot<'_>, usage: &mut Usage, open: &mut Open) {
+    loop {
+        let before = usage.state;
+        open.iter_mut()
+            .rev()
+            .for_each(|(refund, layout)| apply(snapshot, usage, refund, *layout));
+        open.retain(|(refund, _)| refund.is_open);
+        if usage.state == before {
+            return;
+        }
+    }
+}

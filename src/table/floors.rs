@@ -1,0 +1,179 @@
+//! Where the usage of evicted keys goes, so that none is ever forgiven.
+//!
+//! Each key has a floor, which it shares with about one in every 48 keys of capacity. An evicted
+//! key's usage is merged into its floor by maximum, and a key that has no slot starts from there.
+//! This is the Space-Saving algorithm, with a counter for each group of keys.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::slots::{allocate, scale};
+use crate::algorithm::Usage;
+use crate::engine::{Cell, Config, Packed, Shared, Snapshot, Step, Word};
+use crate::error::Error;
+use crate::sync::{ArcSwapOption, AtomicU64, LazyArray};
+use crate::time::Nanos;
+
+const KEYS_A_FLOOR: usize = 48;
+
+/// The floor for keys that had their own policy. Each policy has its own, because each gives
+/// permits back at its own rate.
+type OwnFloor = (Arc<Config>, Usage);
+
+pub(super) struct Floors {
+    /// The floors under the default policy.
+    words: Box<[AtomicU64]>,
+    /// Their place among the limiter's words.
+    first_index: usize,
+    own: LazyArray<ArcSwapOption<Vec<OwnFloor>>>,
+    /// Spread over the floors so that threads seldom write the same count.
+    evictions: Box<[AtomicU64]>,
+}
+
+impl Floors {
+    pub fn new(capacity: usize, first_index: usize) -> Result<Self, Error> {
+        let count = (capacity / KEYS_A_FLOOR).max(1);
+        Ok(Self {
+            words: allocate(count)?,
+            first_index,
+            own: LazyArray::new(count),
+            evictions: allocate(count.min(256))?,
+        })
+    }
+
+    pub fn len(&self) -> usize {
+        self.words.len()
+    }
+
+    /// Uses other bits of the fingerprint than the row does, so that a row's keys have different
+    /// floors.
+    #[inline]
+    fn number(&self, key: u64) -> usize {
+        scale(key.rotate_left(31), self.words.len())
+    }
+
+    #[inline]
+    pub fn cell<'a>(&'a self, shared: &'a Shared, number: usize) -> Cell<'a> {
+        Cell {
+            shared,
+            word: Word(&self.words[number]),
+            index: self.first_index + number,
+            key: 0,
+            tenant: None,
+        }
+    }
+
+    /// The key's floor under the default policy, and the config that it is stated in.
+    #[inline]
+    fn default_floor<T>(
+        &self,
+        shared: &Shared,
+        key: u64,
+        now: Nanos,
+        read: impl Fn(&Arc<Config>, Usage) -> T,
+    ) -> T {
+        let cell = self.cell(shared, self.number(key));
+        let floor = cell.update_at(
+            |_| now,
+            |floor| Step::Return(read(floor.config, floor.usage())),
+        );
+        floor.expect("a floor is never evicted")
+    }
+
+    /// What a key that has no slot starts from, under `config`.
+    #[inline]
+    pub fn start(&self, shared: &Shared, key: u64, config: &Config, now: Nanos) -> Usage {
+        let number = self.number(key);
+        let mut start = match Word(&self.words[number]).load() {
+            Packed::VACANT => Usage::default(),
+            _ => self.default_floor(shared, key, now, |from, usage| {
+                from.migrate(config, &usage, now)
+            }),
+        };
+        if let Some(own) = self.own.get(number) {
+            for (from, usage) in own.load().iter().flat_map(|floors| floors.iter()) {
+                let usage = from.migrate(config, usage, now);
+                start = config.rule.merge(&start, &usage, now).unwrap_or(start);
+            }
+        }
+        start
+    }
+
+    /// The floor that evicting `victim` would leave, or `None` if it would not rise.
+    #[inline]
+    pub fn raised_by(&self, victim: &Snapshot<'_>, usage: &Usage) -> Option<Usage> {
+        let merge = |floor: &Usage| victim.rule().merge(floor, usage, victim.now);
+        if victim.config.number.is_some() {
+            return self.default_floor(victim.shared, victim.key, victim.now, |_, floor| {
+                merge(&floor)
+            });
+        }
+        let floors = self
+            .own
+            .get(self.number(victim.key))
+            .map(ArcSwapOption::load);
+        let mut floors = floors
+            .iter()
+            .flat_map(|floors| floors.iter())
+            .flat_map(|floors| floors.iter());
+        match floors.find(|(config, _)| config.is_same_rule(victim.config)) {
+            Some((_, floor)) => merge(floor),
+            None => merge(&Usage::default()),
+        }
+    }
+
+    /// Merges a key's usage into its floor. It fails if the default policy has just changed.
+    pub fn raise(&self, victim: &Snapshot<'_>, usage: &Usage) -> bool {
+        let (rule, now, number) = (victim.rule(), victim.now, self.number(victim.key));
+        if victim.config.number.is_none() {
+            if self.raised_by(victim, usage).is_some() {
+                self.raise_own(number, victim, usage);
+            }
+            return true;
+        }
+        let raise = |floor: &Snapshot<'_>| {
+            if floor.config.number != victim.config.number {
+                return Step::Return(false);
+            }
+            match rule.merge(&floor.usage(), usage, now) {
+                Some(merged) => floor.edit(|usage| *usage = merged).map(|()| true),
+                None => Step::Return(true),
+            }
+        };
+        self.cell(victim.shared, number).update_at(|_| now, raise) == Some(true)
+    }
+
+    fn raise_own(&self, number: usize, victim: &Snapshot<'_>, usage: &Usage) {
+        let (config, now) = (victim.config, victim.now);
+        self.own.get_or_allocate(number).rcu(|floors| {
+            let mut floors = floors.as_deref().cloned().unwrap_or_default();
+            floors.retain(|(config, usage)| !config.rule.remaining_after(usage, now).is_idle());
+            match floors
+                .iter_mut()
+                .find(|(other, _)| other.is_same_rule(config))
+            {
+                Some((_, floor)) => {
+                    *floor = config
+                        .rule
+                        .merge(floor, usage, now)
+                        .unwrap_or_else(|| floor.clone())
+                }
+                None => floors.extend(
+                    config
+                        .rule
+                        .merge(&Usage::default(), usage, now)
+                        .map(|floor| (config.clone(), floor)),
+                ),
+            }
+            Some(Arc::new(floors))
+        });
+    }
+
+    pub fn count_eviction(&self, key: u64) {
+        self.evictions[scale(key, self.evictions.len())].fetch_add(1, Relaxed);
+    }
+
+    pub fn evictions(&self) -> u64 {
+        self.evictions.iter().map(|count| count.load(Relaxed)).sum()
+    }
+}

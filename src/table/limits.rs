@@ -1,0 +1,288 @@
+//! A rate limit for each key: finding its slot, and choosing whose slot a new key takes.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+
+use super::floors::Floors;
+use super::slots::{Claim, Slot, Slots, WIDTH, revoke};
+use crate::algorithm::Usage;
+use crate::clock::Clock;
+use crate::engine::{Cell, Config, Initial, Packed, Shared, Snapshot, Step};
+use crate::error::Error;
+use crate::policy::Policy;
+use crate::sync::{AtomicU64, thread};
+use crate::time::Nanos;
+
+/// How many slots a call looks at for idle histories, while the budget for them is short.
+const SLOTS_TO_SWEEP: u64 = 16;
+
+pub(crate) struct Table {
+    pub shared: Shared,
+    slots: Slots,
+    floors: Floors,
+    /// How far the search for idle histories has got.
+    sweep_hand: AtomicU64,
+}
+
+impl Table {
+    pub fn new(policy: Policy, capacity: usize, clock: Clock) -> Result<Self, Error> {
+        let slots = Slots::new(capacity)?;
+        let floors = Floors::new(capacity, slots.len())?;
+        Ok(Self {
+            shared: Shared::new(policy, clock, slots.len() + floors.len()),
+            slots,
+            floors,
+            sweep_hand: AtomicU64::new(0),
+        })
+    }
+
+    #[inline]
+    fn cell<'a>(&'a self, slot: Slot<'a>, key: u64) -> Cell<'a> {
+        Cell {
+            shared: &self.shared,
+            word: slot.word,
+            index: slot.index,
+            key,
+            tenant: Some(slot.tenant),
+        }
+    }
+
+    /// The cell of whichever key has the slot.
+    #[inline]
+    fn tenant_of<'a>(&'a self, slot: Slot<'a>) -> Option<Cell<'a>> {
+        let key = slot.tenant.load(Acquire);
+        (key != 0).then(|| self.cell(slot, key))
+    }
+
+    /// The cell that the key probably has. [`Cell::attempt`] makes sure.
+    #[inline]
+    pub fn find(&self, key: u64) -> Option<Cell<'_>> {
+        let slot = self
+            .slots
+            .find_at_home(key)
+            .or_else(|| self.find_away(key))?;
+        Some(self.cell(slot, key))
+    }
+
+    #[cold]
+    fn find_away(&self, key: u64) -> Option<Slot<'_>> {
+        self.slots.find_map(key, Some)
+    }
+
+    /// Runs `operation` on the key's limit. A key that has no slot starts from its floor, under
+    /// `policy` or else the default, and gets a slot only if the operation writes.
+    #[inline]
+    pub fn update<T>(
+        &self,
+        key: u64,
+        policy: Option<Policy>,
+        mut operation: impl FnMut(&Snapshot<'_>) -> Step<T>,
+    ) -> T {
+        if self.shared.budget.is_short() {
+            self.free_idle_histories();
+        }
+        loop {
+            let outcome = self
+                .slots
+                .find_map(key, |slot| self.cell(slot, key).update(&mut operation));
+            if let Some(outcome) = outcome.or_else(|| self.insert(key, policy, &mut operation)) {
+                return outcome;
+            }
+        }
+    }
+
+    /// `None` asks for another search, because the key may have a slot by now.
+    #[inline]
+    fn insert<T>(
+        &self,
+        key: u64,
+        policy: Option<Policy>,
+        operation: &mut impl FnMut(&Snapshot<'_>) -> Step<T>,
+    ) -> Option<T> {
+        let now = self.shared.clock.read();
+        if let (outcome, None) = self.run_on_floor(key, policy, now, operation)? {
+            return Some(outcome);
+        }
+        let claim = self.claim(key, now)?;
+        let is_live = |slot: Slot<'_>| self.cell(slot, key).migrate().is_some();
+        if !claim.assign(key, is_live) {
+            return None;
+        }
+        // The key may have come and been evicted since the first look, so look at its floor again.
+        let (outcome, initial) =
+            self.run_on_floor(key, policy, self.shared.clock.read(), operation)?;
+        let Some(initial) = initial else {
+            return Some(outcome);
+        };
+        let word = self.cell(claim.slot, key).install(initial);
+        claim.publish(word).then_some(outcome)
+    }
+
+    #[inline]
+    fn run_on_floor<T>(
+        &self,
+        key: u64,
+        policy: Option<Policy>,
+        now: Nanos,
+        operation: &mut impl FnMut(&Snapshot<'_>) -> Step<T>,
+    ) -> Option<(T, Option<Initial>)> {
+        let default = self.shared.configs.current();
+        let policy = policy.filter(|&policy| policy.rate().is_some() && default.accepts(policy));
+        let own = policy.map(|policy| self.shared.configs.own(policy, default.widest));
+        let config: &Arc<Config> = own.as_ref().unwrap_or(&default);
+        let usage = self.floors.start(&self.shared, key, config, now);
+        match Snapshot::detached(&self.shared, key, (&default, config), usage, now, operation) {
+            Step::Return(outcome) => Some(outcome),
+            _ => None,
+        }
+    }
+
+    /// Claims the slot on the key's way whose loss hurts least: a vacant or idle one, or one whose
+    /// key is no higher than its floor, or else the one that leaves its floor lowest.
+    #[inline]
+    fn claim(&self, key: u64, now: Nanos) -> Option<Claim<'_>> {
+        // Keys that are idle between their calls would keep taking one slot from each other, if
+        // the search did not start at a random place, and now and then past the home row.
+        let home = self.slots.probes(key).next()? * WIDTH;
+        let words = (home..home + WIDTH).map(|index| self.slots.slot(index).word.load().bits());
+        let random = (words
+            .fold(key, |sum, word| sum ^ word)
+            .wrapping_mul(0x9e37_79b9_7f4a_7c15)
+            >> 58) as usize;
+        let skipped = usize::from(random < WIDTH);
+        let probes = self.slots.probes(key);
+        let mut best = None;
+        for row in probes.clone().skip(skipped).chain(probes.take(skipped)) {
+            let slots =
+                (0..WIDTH).map(|turn| self.slots.slot(row * WIDTH + (turn + random) % WIDTH));
+            for slot in slots.clone() {
+                if slot.word.load() == Packed::VACANT
+                    && slot
+                        .word
+                        .compare_and_swap(Packed::VACANT, Packed::CLAIMED)
+                        .is_ok()
+                {
+                    return Some(self.slots.claimed(slot));
+                }
+            }
+            for slot in slots {
+                match self.evict(slot, now, 0.0) {
+                    Ok(claim) => return Some(claim),
+                    Err(harm) if best.is_none_or(|(least, _)| harm < least) => {
+                        best = Some((harm, slot))
+                    }
+                    Err(_) => {}
+                }
+            }
+        }
+        let claim = best.and_then(|(harm, slot)| self.evict(slot, now, harm.min(f64::MAX)).ok());
+        if claim.is_none() {
+            // Every slot on the way is changing hands.
+            thread::yield_now();
+        }
+        claim
+    }
+
+    /// Takes the slot from its key, unless that does more than `most` harm. The error is the harm
+    /// that it would do.
+    ///
+    /// `now` may be older than the word. That makes a key look more used and never less, unless
+    /// its time field is short enough to wrap during a stall, so then the clock is read again.
+    #[inline]
+    fn evict<'a>(&'a self, slot: Slot<'a>, now: Nanos, most: f64) -> Result<Claim<'a>, f64> {
+        let read_clock = |default: &Config| {
+            if default.has_long_horizon() {
+                now
+            } else {
+                self.shared.clock.read()
+            }
+        };
+        let evict = |victim: &Snapshot<'_>| {
+            let usage = victim.usage();
+            let is_idle = victim.rule().remaining_after(&usage, victim.now).is_idle();
+            if !is_idle {
+                let harm = self.harm(victim, &usage);
+                if harm > most {
+                    return Step::Return(Err(harm));
+                }
+                // The floor rises before the slot is given up. In the other order the key could
+                // come back in between, and find neither its slot nor its usage.
+                if harm > 0.0 && !(victim.is_intact() && self.floors.raise(victim, &usage)) {
+                    return Step::Retry;
+                }
+            }
+            victim
+                .claim()
+                .map(|()| Ok((victim.key, is_idle, victim.is_on_heap())))
+        };
+        let cell = self.tenant_of(slot).ok_or(f64::INFINITY)?;
+        let (key, was_idle, was_on_heap) =
+            cell.update_at(read_clock, evict).ok_or(f64::INFINITY)??;
+        if was_on_heap {
+            // The claim was made on the heap's word. The slot's own is sealed, so nobody else writes it.
+            slot.word.store(Packed::CLAIMED);
+            cell.install(Initial::Word(Packed::CLAIMED));
+        }
+        if !was_idle {
+            self.floors.count_eviction(key);
+        }
+        Ok(self.slots.claimed(slot))
+    }
+
+    /// Zero if the key's floor would not rise, and otherwise more for a floor that would be higher
+    /// or last longer.
+    #[inline]
+    fn harm(&self, victim: &Snapshot<'_>, usage: &Usage) -> f64 {
+        self.floors.raised_by(victim, usage).map_or(0.0, |floor| {
+            let remaining = victim.rule().remaining_after(&floor, victim.now);
+            let used = (victim.rule().bounds().max_cost - remaining.permits) as f64;
+            (used * used + 1.0) * (remaining.reset_after.0 as f64 + 1.0)
+        })
+    }
+
+    /// Frees the histories of a few idle keys, so that the budget goes to keys that need it.
+    #[cold]
+    fn free_idle_histories(&self) {
+        let (first, now) = (
+            self.sweep_hand.fetch_add(SLOTS_TO_SWEEP, Relaxed),
+            self.shared.clock.read(),
+        );
+        for turn in first..first + SLOTS_TO_SWEEP {
+            let slot = self.slots.slot((turn % self.slots.len() as u64) as usize);
+            let is_idle = |cell: Cell<'_>| {
+                cell.update_at(|_| now, |key| Step::Return(key.remaining().is_idle()))
+            };
+            if slot.word.load().is_sealed() && self.tenant_of(slot).and_then(is_idle) == Some(true)
+            {
+                drop(self.evict(slot, now, 0.0));
+            }
+        }
+    }
+
+    /// The floors, which every key that has no slot starts from.
+    pub fn floors(&self) -> impl Iterator<Item = Cell<'_>> {
+        (0..self.floors.len()).map(|number| self.floors.cell(&self.shared, number))
+    }
+
+    pub fn set_policy(&self, policy: Policy) -> Result<(), Error> {
+        self.shared.set_policy(policy, || {
+            self.floors().for_each(|floor| _ = floor.migrate());
+            for slot in (0..self.slots.len()).map(|index| self.slots.slot(index)) {
+                // A claim may be about to publish a state under the old config. If the slot
+                // changes hands after this look, the new claim sees the new config.
+                if !revoke(slot) {
+                    self.tenant_of(slot).and_then(Cell::migrate);
+                }
+            }
+        })
+    }
+
+    /// The cell of each key that has a slot.
+    pub fn keys(&self) -> impl Iterator<Item = Cell<'_>> {
+        (0..self.slots.len()).filter_map(|index| self.tenant_of(self.slots.slot(index)))
+    }
+
+    pub fn evictions(&self) -> u64 {
+        self.floors.evictions()
+    }
+}

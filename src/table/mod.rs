@@ -1,0 +1,10 @@
+//! Gives each key a word of its own, in a fixed number of slots.
+
+mod floors;
+mod hash;
+mod limits;
+mod slots;
+
+pub use hash::{KeyHasher, RandomKeyState};
+pub(crate) use limits::Table;
+pub(crate) use slots::fingerprint;
