@@ -4,10 +4,17 @@ use std::fmt;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use crate::algorithm::{Remaining, State};
+use crate::algorithm::{Remaining, State, Verdict};
 use crate::time::Nanos;
 
 pub(crate) type Decision = Result<Grant, Denied>;
+
+/// Whether a decision takes the permits, or only looks.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Intent {
+    Take,
+    Peek,
+}
 
 /// Permits that were taken. Dropping a grant gives nothing back.
 ///
@@ -66,14 +73,23 @@ impl Grant {
         }
     }
 
-    /// The same answer for a caller who only looked, and so took nothing.
-    #[inline]
-    pub(crate) fn into_preview(self) -> Self {
-        Self {
-            cost: 0,
-            receipt: Receipt::NONE,
-            ..self
-        }
+    /// The answer that an algorithm's verdict gives. A caller who only looked has taken nothing.
+    #[inline(always)]
+    pub(crate) fn from_verdict((verdict, remaining): (Verdict, Remaining), cost: u64, intent: Intent, mut receipt: Receipt) -> Decision {
+        let delay = match verdict {
+            Verdict::Free => Nanos::ZERO,
+            Verdict::Book { delay, .. } => delay,
+            Verdict::Wait(wait) => return Err(Denied::new(Reason::Spent, wait, remaining)),
+            Verdict::TooLarge => return Err(Denied::never(Reason::CostTooLarge, remaining)),
+        };
+        let is_taken = u64::from(intent == Intent::Take);
+        receipt.owner *= is_taken;
+        Ok(Self {
+            cost: cost * is_taken,
+            delay,
+            remaining,
+            receipt,
+        })
     }
 
     /// How many permits were taken.

@@ -74,6 +74,9 @@ impl Ratio {
     /// The whole part of the product, which wraps at 2⁶⁴, and whether there is a remainder.
     #[inline]
     fn times(self, factor: u64) -> (u64, bool) {
+        if self.high == 0 && self.low == 0 {
+            return (factor.wrapping_mul(self.whole), false);
+        }
         let wide = u128::from(factor);
         let fraction = wide * u128::from(self.high) + ((wide * u128::from(self.low)) >> 64);
         let whole = factor.wrapping_mul(self.whole);

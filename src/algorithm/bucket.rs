@@ -197,7 +197,8 @@ fn units_per_permit(rate: Rate) -> u64 {
     let period = rate.nanos().0;
     let finest = (period / rate.amount()).max(1);
     let millis = period / Nanos::MILLISECOND.0;
-    if period.is_multiple_of(Nanos::MILLISECOND.0) && millis <= finest {
+    let is_whole = period.is_multiple_of(rate.amount());
+    if !is_whole && period.is_multiple_of(Nanos::MILLISECOND.0) && millis <= finest {
         finest - finest % millis
     } else {
         finest

@@ -194,6 +194,13 @@ pub(crate) trait Algorithm {
         (verdict, self.remaining(view))
     }
 
+    /// Whether a clock reading from before `state` was written can only be stricter than a fresh
+    /// one. That is not so if the state may have forgotten something since, or can wrap in a stall.
+    #[inline]
+    fn is_stricter_earlier(&self, state: State) -> bool {
+        !Self::HAS_HISTORY && state != State::FRESH && self.bounds().max_delay == Nanos::YEAR
+    }
+
     /// Copies what is used at `now` out of a word and its history.
     #[inline]
     fn usage(&self, state: State, _history: &impl History, _now: Nanos) -> Usage {

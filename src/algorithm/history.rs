@@ -32,21 +32,25 @@ pub(crate) trait History {
 }
 
 /// The history of a state that is all in its word.
-pub(super) struct NoHistory;
+pub(crate) struct NoHistory;
 
 impl History for NoHistory {
+    #[inline]
     fn places(&self) -> u64 {
         0
     }
 
+    #[inline]
     fn entry(&self, _: u64) -> Entry {
         Entry::default()
     }
 
+    #[inline]
     fn base(&self) -> u64 {
         0
     }
 
+    #[inline]
     fn cursor(&self) -> u64 {
         0
     }

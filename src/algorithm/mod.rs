@@ -13,7 +13,7 @@ mod sliding_window;
 mod state;
 
 pub(crate) use contract::{Algorithm, Remaining, Request, Update, Usage, Verdict};
-pub(crate) use history::{Append, Batch, Entry, History, coarsen};
+pub(crate) use history::{Append, Batch, Entry, History, NoHistory, coarsen};
 #[cfg(feature = "redis")]
 pub(crate) use log::EXACT_AMOUNT;
 pub(crate) use refund::{PeriodChange, Refund};

@@ -13,7 +13,7 @@ use crate::time::Nanos;
 
 /// Why an attempt ended with no outcome.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Interrupted {
+enum Interrupted {
     /// The state has moved, or the config has changed.
     Moved,
     /// The slot is no longer the key's.
@@ -80,7 +80,7 @@ impl Cell<'_> {
     /// Runs `operation` for as long as the state stays where it is. The operation reads the clock
     /// itself, and may be shown a state that is sealed or under an earlier config.
     #[inline(always)]
-    pub fn attempt<T>(
+    fn attempt<T>(
         self,
         mut operation: impl FnMut(&Snapshot<'_>) -> Step<T>,
     ) -> Result<T, Interrupted> {
@@ -142,7 +142,7 @@ impl Cell<'_> {
     }
 
     #[inline]
-    fn is_tenant(self) -> bool {
+    pub(super) fn is_tenant(self) -> bool {
         self.tenant
             .is_none_or(|tenant| tenant.load(Acquire) == self.key)
     }

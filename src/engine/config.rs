@@ -197,6 +197,12 @@ impl Configs {
         }
     }
 
+    /// The default config, if the policy has never been changed.
+    #[inline]
+    pub fn unchanged(&self) -> Option<&Config> {
+        (self.changes.load(Acquire) == 0).then_some(&self.first)
+    }
+
     /// Whether no change has begun since `config`. A word has only one bit for its generation, so
     /// a reader asks this after loading the word, to know that the bit means what it thinks.
     #[inline]

@@ -4,16 +4,19 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
-use super::config::Configs;
+use super::config::{Config, Configs};
 use super::heap::HeapState;
 use super::holds::Holds;
 use super::queues::{Queue, Queues};
 use super::refunds::Refunds;
 use super::ring::{Budget, Ring};
+use crate::algorithm::State;
 use crate::clock::Clock;
+use crate::decision::Receipt;
 use crate::error::Error;
 use crate::policy::Policy;
 use crate::sync::{ArcSwapOption, LazyArray, Mutex, lock};
+use crate::time::Nanos;
 
 const DEFAULT_MAX_WAITERS: usize = 100_000;
 
@@ -52,6 +55,18 @@ impl Shared {
             holds: Holds::default(),
             queues: Mutex::default(),
             max_waiters: DEFAULT_MAX_WAITERS,
+        }
+    }
+
+    /// For a booking on `before`, which is a state of `key` under `config`.
+    #[inline]
+    pub(super) fn receipt(&self, key: u64, config: &Config, before: State, now: Nanos) -> Receipt {
+        Receipt {
+            owner: self.id ^ key,
+            decided: now,
+            before,
+            resets: self.refunds.resets(),
+            layout: config.layout,
         }
     }
 

@@ -10,7 +10,7 @@ use super::word::{Mask, Packed, Word};
 use crate::algorithm::{
     Algorithm, PeriodChange, Remaining, Request, Rule, State, Update, Usage, Verdict, dispatch,
 };
-use crate::decision::{Decision, Denied, Grant, Reason, Receipt};
+use crate::decision::{Decision, Grant, Intent};
 use crate::time::Nanos;
 
 /// What an operation wants done, having seen a [`Snapshot`]. If the word has changed meanwhile,
@@ -29,7 +29,7 @@ pub(crate) enum Step<T> {
 }
 
 impl<T> Step<T> {
-    #[inline(always)]
+    #[inline]
     pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Step<U> {
         match self {
             Self::Return(outcome) => Step::Return(change(outcome)),
@@ -162,12 +162,6 @@ impl<'a> Snapshot<'a> {
         self.seen.is_held()
     }
 
-    /// Whether the word has no flag set.
-    #[inline]
-    pub fn is_plain(&self) -> bool {
-        self.seen.is_plain(self.mask())
-    }
-
     pub fn is_on_heap(&self) -> bool {
         self.heap.is_some()
     }
@@ -182,13 +176,6 @@ impl<'a> Snapshot<'a> {
     #[inline]
     pub fn is_intact(&self) -> bool {
         self.word.is_none_or(|word| word.load() == self.seen)
-    }
-
-    /// Whether a clock reading from before this state was written can only be stricter than a
-    /// fresh one. A log may have dropped entries since then, and a fresh state has forgotten all.
-    #[inline]
-    pub fn is_safe_with_old_reading(&self) -> bool {
-        self.state != State::FRESH && self.config.has_long_horizon() && !self.rule().has_history()
     }
 
     /// Clears the held flag at once, if the word is still as it was seen.
@@ -210,41 +197,25 @@ impl<'a> Snapshot<'a> {
     }
 
     /// The rule's verdict on `request`, with no regard to a hold.
-    #[inline(always)]
+    #[inline]
     pub fn judge(&self, request: Request) -> (Verdict, Remaining) {
         dispatch!(self.rule(), algorithm => algorithm.decide(self.state, self.ring(), self.now, request))
     }
 
+    /// The rule's answer to `request`, with no regard to a hold.
     #[inline]
-    pub fn receipt(&self) -> Receipt {
-        Receipt {
-            owner: self.shared.id ^ self.key,
-            decided: self.now,
-            before: self.state,
-            resets: self.shared.refunds.resets(),
-            layout: self.config.layout,
-        }
-    }
-
-    /// The answer that a verdict gives.
-    #[inline(always)]
-    pub fn answer(&self, cost: u64, (verdict, remaining): (Verdict, Remaining)) -> Decision {
-        let delay = match verdict {
-            Verdict::Free => Nanos::ZERO,
-            Verdict::Book { delay, .. } => delay,
-            Verdict::Wait(wait) => return Err(Denied::new(Reason::Spent, wait, remaining)),
-            Verdict::TooLarge => return Err(Denied::never(Reason::CostTooLarge, remaining)),
+    pub fn decide(&self, request: Request, intent: Intent) -> Step<Decision> {
+        let judged = self.judge(request);
+        let step = match intent {
+            Intent::Take => self.book(judged.0),
+            Intent::Peek => Step::Return(()),
         };
-        Ok(Grant {
-            cost,
-            delay,
-            remaining,
-            receipt: self.receipt(),
-        })
+        let receipt = self.shared.receipt(self.key, self.config, self.state, self.now);
+        step.map(|()| Grant::from_verdict(judged, request.cost, intent, receipt))
     }
 
     /// Writes what a verdict has booked, if anything.
-    #[inline(always)]
+    #[inline]
     pub fn book(&self, verdict: Verdict) -> Step<()> {
         match verdict {
             Verdict::Book { update, .. } => match update {

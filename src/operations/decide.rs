@@ -2,19 +2,14 @@
 
 use std::time::Duration;
 
-use super::handle::{Handle, Intent, Place};
+use super::handle::{Handle, Place};
 use super::held::{conclude, decide_held, drop_finished_hold};
-use crate::algorithm::{Request, Update, Verdict};
-use crate::decision::{Decision, Denied, Grant};
-use crate::engine::{Cell, Shared, Snapshot, Step};
+use crate::algorithm::Request;
+use crate::decision::{Decision, Denied, Grant, Intent};
+use crate::engine::{Cell, Miss, Shared, Snapshot, Step};
 use crate::policy::Policy;
 use crate::sync::AtomicU64;
 use crate::table::Table;
-use crate::time::Nanos;
-
-/// A CPU may read its counter while the load before it is still on its way, so a clock reading can
-/// be older than the word by about a cache miss.
-const SKEW: Nanos = Nanos(2000);
 
 impl Handle<'_> {
     /// As [`Limiter::try_acquire`](crate::Limiter::try_acquire).
@@ -83,107 +78,105 @@ impl Handle<'_> {
     #[inline]
     fn decide(&self, request: Request, intent: Intent) -> Decision {
         match self.place {
-            Place::Whole(shared, word) => decide_whole(shared, word, request, intent),
-            Place::Key(table, key) => decide_key(table, key, self.policy.as_ref(), request, intent),
+            Place::Whole(shared, word) => decide_in_word((shared, word), request, intent),
+            Place::Key(table, key) => match &self.policy {
+                None => decide_in_word((table, key), request, intent),
+                policy => decide_on_heap((table, key), policy.as_ref(), request, intent),
+            },
         }
     }
+}
 
-    /// Any decision at all, and so every one that [`decide_plain`] declines.
-    #[inline(never)]
-    fn decide_any(&self, request: Request, intent: Intent) -> Decision {
-        let moves_key = if request.cost == 0 {
-            Intent::Peek
-        } else {
-            intent
-        };
-        self.update_under_policy(moves_key, |snapshot| {
-            let policy = self.policy_at(snapshot);
-            if !snapshot.is_held() {
-                return conclude(snapshot, policy, request, intent);
-            }
-            let hold = snapshot.shared.holds.get(snapshot.key);
-            if drop_finished_hold(snapshot, hold) {
-                return Step::Retry;
-            }
-            decide_held(snapshot, policy, hold, request, intent)
-        })
+/// A [`Place`] whose kind is known when compiling, so that each kind gets its own fast paths.
+trait Target<'a>: Copy {
+    fn cell(self) -> Option<Cell<'a>>;
+
+    fn place(self) -> Place<'a>;
+}
+
+impl<'a> Target<'a> for (&'a Shared, &'a AtomicU64) {
+    #[inline(always)]
+    fn cell(self) -> Option<Cell<'a>> {
+        Some(Place::whole(self.0, self.1))
+    }
+
+    fn place(self) -> Place<'a> {
+        Place::Whole(self.0, self.1)
     }
 }
 
-#[inline(never)]
-fn decide_whole(shared: &Shared, word: &AtomicU64, request: Request, intent: Intent) -> Decision {
-    match decide_plain(Place::whole(shared, word), None, request, intent) {
-        Some(decision) => decision,
-        None => Handle::new(Place::Whole(shared, word)).decide_any(request, intent),
+impl<'a> Target<'a> for (&'a Table, u64) {
+    #[inline(always)]
+    fn cell(self) -> Option<Cell<'a>> {
+        self.0.find(self.1)
+    }
+
+    fn place(self) -> Place<'a> {
+        Place::Key(self.0, self.1)
     }
 }
 
+// Each of these tries one fast path, and hands on to the next if that gives no answer.
+
 #[inline(never)]
-fn decide_key(
-    table: &Table,
-    key: u64,
-    policy: Option<&Policy>,
-    request: Request,
-    intent: Intent,
-) -> Decision {
-    if let Some(cell) = table.find(key)
-        && let Some(decision) = decide_plain(cell, policy, request, intent)
-    {
-        return decision;
-    }
-    let handle = Handle {
-        place: Place::Key(table, key),
-        policy: policy.copied(),
+fn decide_in_word<'a>(target: impl Target<'a>, request: Request, intent: Intent) -> Decision {
+    let Some(cell) = target.cell() else {
+        return decide_any(target.place(), None, request, intent);
     };
-    handle.decide_any(request, intent)
+    match cell.shared.configs.unchanged() {
+        Some(default) => cell.try_in_word(default, request, intent, |miss| retry(target, miss, request, intent)),
+        None => decide_after_change(target, request, intent),
+    }
 }
 
-/// The usual decision, in which the rule alone answers and at most the word and its ring are
-/// written. `None` means that there is more to this one, and that nothing was taken.
+#[inline(never)]
+fn decide_after_change<'a>(target: impl Target<'a>, request: Request, intent: Intent) -> Decision {
+    let Some(cell) = target.cell() else {
+        return decide_any(target.place(), None, request, intent);
+    };
+    cell.try_in_word(&cell.shared.configs.current(), request, intent, |miss| retry(target, miss, request, intent))
+}
+
 #[inline(always)]
-fn decide_plain(
-    cell: Cell<'_>,
-    policy: Option<&Policy>,
-    request: Request,
-    intent: Intent,
-) -> Option<Decision> {
-    let (mut last_reading, mut may_doubt) = (None, true);
-    let attempt = cell.attempt(
-        #[inline(always)]
-        |snapshot| {
-            if !snapshot.is_plain() || !snapshot.config.decides_for(policy, snapshot.default) {
-                return Step::Return(None);
-            }
-            // After a lost race, reading the clock again would give the winner time to win again.
-            let old_reading = last_reading
-                .take()
-                .filter(|_| snapshot.is_safe_with_old_reading());
-            let snapshot = snapshot.at(old_reading.unwrap_or_else(|| cell.shared.clock.read()));
-            let (verdict, remaining) = snapshot.judge(request);
-            match verdict {
-                Verdict::Book {
-                    update: Update::Grow(_),
-                    ..
-                } => return Step::Return(None),
-                Verdict::Book {
-                    delay: Nanos::ZERO, ..
-                } => last_reading = Some(snapshot.now),
-                // An old reading can only be stricter than a fresh one, so it may admit but not refuse.
-                _ if old_reading.is_some() => return Step::Retry,
-                Verdict::Wait(wait)
-                    if wait < SKEW && may_doubt && !snapshot.config.absorbs(SKEW) =>
-                {
-                    may_doubt = false;
-                    return Step::Retry;
-                }
-                _ => {}
-            }
-            let decision = snapshot.answer(request.cost, (verdict, remaining));
-            match intent {
-                Intent::Take => snapshot.book(verdict).map(|()| Some(decision)),
-                Intent::Peek => Step::Return(Some(decision.map(Grant::into_preview))),
-            }
-        },
-    );
-    attempt.ok().flatten()
+fn retry<'a>(target: impl Target<'a>, miss: Miss, request: Request, intent: Intent) -> Decision {
+    match miss {
+        Miss::Declined => decide_on_heap(target, None, request, intent),
+        miss => retry_in_word(target, miss, request, intent),
+    }
+}
+
+#[inline(never)]
+fn retry_in_word<'a>(target: impl Target<'a>, miss: Miss, request: Request, intent: Intent) -> Decision {
+    let any = || decide_any(target.place(), None, request, intent);
+    match target.cell() {
+        Some(cell) => cell.retry_in_word(miss, request, intent, any),
+        None => any(),
+    }
+}
+
+#[inline(never)]
+fn decide_on_heap<'a>(target: impl Target<'a>, policy: Option<&Policy>, request: Request, intent: Intent) -> Decision {
+    let any = move || decide_any(target.place(), policy, request, intent);
+    match target.cell() {
+        Some(cell) => cell.decide_on_heap(policy, request, intent, any),
+        None => any(),
+    }
+}
+
+/// Any decision at all, and so every one that the fast paths decline.
+#[inline(never)]
+fn decide_any(place: Place<'_>, policy: Option<&Policy>, request: Request, intent: Intent) -> Decision {
+    let handle = Handle { place, policy: policy.copied() };
+    let moves_key = if request.cost == 0 { Intent::Peek } else { intent };
+    handle.update_under_policy(moves_key, |snapshot| {
+        let policy = handle.policy_at(snapshot);
+        if !snapshot.is_held() {
+            return conclude(snapshot, policy, request, intent);
+        }
+        let hold = snapshot.shared.holds.get(snapshot.key);
+        if drop_finished_hold(snapshot, hold) {
+            return Step::Retry;
+        }
+        decide_held(snapshot, policy, hold, request, intent)
+    })
 }

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use crate::decision::Intent;
 use crate::engine::{Cell, Config, Shared, Snapshot, Step, Word};
 use crate::policy::Policy;
 use crate::sync::AtomicU64;
@@ -38,12 +39,6 @@ pub(crate) enum Place<'a> {
     Whole(&'a Shared, &'a AtomicU64),
     /// With the key's fingerprint.
     Key(&'a Table, u64),
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Intent {
-    Take,
-    Peek,
 }
 
 impl<'a> Place<'a> {

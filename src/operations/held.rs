@@ -1,9 +1,8 @@
 //! Decisions that the rule alone does not answer: under `blocked` or `unlimited`, in a pause, or
 //! behind a queue.
 
-use super::handle::Intent;
 use crate::algorithm::{Remaining, Request, Verdict};
-use crate::decision::{Decision, Denied, Grant, Reason};
+use crate::decision::{Decision, Denied, Grant, Intent, Reason};
 use crate::engine::{Hold, Snapshot, Step};
 use crate::policy::Policy;
 use crate::sync::try_lock;
@@ -17,29 +16,12 @@ pub(super) fn conclude(
     request: Request,
     intent: Intent,
 ) -> Step<Decision> {
-    let (step, decision) = match shut_by(snapshot, policy) {
-        Some(_) if request.cost == 0 => (Step::Return(()), Ok(Grant::unbooked(0, Remaining::NONE))),
-        Some(reason) => (
-            Step::Return(()),
-            Err(Denied::never(reason, Remaining::NONE)),
-        ),
-        None if policy == Policy::unlimited() => (
-            Step::Return(()),
-            Ok(Grant::unbooked(request.cost, Remaining::UNLIMITED)),
-        ),
-        None => {
-            let judged = snapshot.judge(request);
-            let step = if intent == Intent::Take {
-                snapshot.book(judged.0)
-            } else {
-                Step::Return(())
-            };
-            (step, snapshot.answer(request.cost, judged))
-        }
-    };
-    step.map(|()| match intent {
-        Intent::Take => decision,
-        Intent::Peek => decision.map(Grant::into_preview),
+    Step::Return(match shut_by(snapshot, policy) {
+        Some(_) if request.cost == 0 => Ok(Grant::unbooked(0, Remaining::NONE)),
+        Some(reason) => Err(Denied::never(reason, Remaining::NONE)),
+        None if policy.rate().is_some() => return snapshot.decide(request, intent),
+        None if intent == Intent::Peek => Ok(Grant::unbooked(0, Remaining::UNLIMITED)),
+        None => Ok(Grant::unbooked(request.cost, Remaining::UNLIMITED)),
     })
 }
 

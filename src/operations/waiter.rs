@@ -4,11 +4,11 @@
 
 use std::task::Waker;
 
-use super::handle::{Handle, Intent, Place};
+use super::handle::{Handle, Place};
 use super::held::{decide_held, resumed, time_behind, wait_for};
 use super::several::{Charge, Refused, Totals, take_each};
 use crate::algorithm::{Remaining, Request};
-use crate::decision::{Decision, Denied, Grant, Reason};
+use crate::decision::{Decision, Denied, Grant, Intent, Reason};
 use crate::engine::{Hold, Snapshot, Step, Ticket};
 use crate::sync::lock;
 use crate::time::Nanos;

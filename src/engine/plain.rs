@@ -1,0 +1,195 @@
+//! The usual decision, in which the rule alone answers and only the word and its ring are written.
+//!
+//! It gives the same answers as [`Cell::update`] with [`Snapshot::decide`](super::Snapshot::decide)
+//! in a third of the time, because each algorithm gets its own copy and little is kept in memory.
+//! The `inline(always)` here and on the algorithms is what makes those copies.
+
+use super::cell::Cell;
+use super::config::Config;
+use super::heap::HeapState;
+use super::word::{Next, Packed, Word};
+use crate::algorithm::{Algorithm, History, NoHistory, Remaining, Request, Rule, State, Update, Verdict, dispatch};
+use crate::decision::{Decision, Grant, Intent};
+use crate::policy::Policy;
+use crate::time::Nanos;
+
+/// A CPU may read its counter while the load before it is still on its way, so a clock reading can
+/// be older than the word by about a cache miss.
+const SKEW: Nanos = Nanos(2000);
+
+/// Why a try at the usual decision gave no answer. It took nothing.
+#[derive(Clone, Copy)]
+pub(crate) enum Miss {
+    /// There is more to this decision than the rule and the word.
+    Declined,
+    /// Another thread changed the word after this clock reading.
+    Lost(Nanos),
+    /// The word and the clock must be read again.
+    Stale,
+}
+
+/// One call, with the word that decides it and all that is needed to read that.
+#[derive(Clone, Copy)]
+struct Call<'a> {
+    cell: Cell<'a>,
+    default: &'a Config,
+    heap: Option<&'a HeapState>,
+    request: Request,
+    intent: Intent,
+}
+
+/// What the algorithm made of one value of the word.
+#[derive(Clone, Copy)]
+struct Judgement {
+    state: State,
+    now: Nanos,
+    verdict: (Verdict, Remaining),
+}
+
+impl Cell<'_> {
+    /// Tries once, for a state that is in the cell's own word and under `default`.
+    #[inline(always)]
+    pub fn try_in_word(self, default: &Config, request: Request, intent: Intent, otherwise: impl FnOnce(Miss) -> Decision) -> Decision {
+        let call = Call { cell: self, default, heap: None, request, intent };
+        if !default.is_metered {
+            return otherwise(Miss::Declined);
+        }
+        call.try_once(&NoHistory, otherwise)
+    }
+
+    /// Goes on after [`Self::try_in_word`] has missed, until there is an answer or it is declined.
+    #[inline(always)]
+    pub fn retry_in_word(self, miss: Miss, request: Request, intent: Intent, otherwise: impl FnOnce() -> Decision) -> Decision {
+        let default = self.shared.configs.current();
+        let call = Call { cell: self, default: &default, heap: None, request, intent };
+        if !default.is_metered {
+            return otherwise();
+        }
+        call.retry(&NoHistory, miss, otherwise)
+    }
+
+    /// Decides for a state that is on the heap, under `own` if that is given.
+    #[inline(always)]
+    pub fn decide_on_heap(self, own: Option<&Policy>, request: Request, intent: Intent, otherwise: impl FnOnce() -> Decision) -> Decision {
+        let (default, sealed) = (self.shared.configs.current(), self.word.load());
+        let Some(loaded) = self.shared.heaps.get(self.index).map(|pointer| pointer.load()) else {
+            return otherwise();
+        };
+        let Some(heap) = loaded.as_deref().filter(|heap| {
+            heap.origin == sealed && self.word.load() == sealed && heap.config.decides_for(own, &default)
+        }) else {
+            return otherwise();
+        };
+        let call = || Call { cell: self, default: &default, heap: Some(heap), request, intent };
+        call().try_once(&heap.ring, |miss| call().retry_on_heap(heap, miss, otherwise))
+    }
+}
+
+impl<'a> Call<'a> {
+    #[inline(always)]
+    fn config(&self) -> &'a Config {
+        self.heap.map_or(self.default, |heap| &heap.config)
+    }
+
+    #[inline(always)]
+    fn word(&self) -> Word<'a> {
+        self.heap.map_or(self.cell.word, |heap| Word(&heap.word))
+    }
+
+    /// The state in `seen`, unless the word has a flag or is no longer this key's under this config.
+    /// Those are checked after the word was loaded, so they held for that value.
+    #[inline(always)]
+    fn state(&self, seen: Packed) -> Option<State> {
+        let mask = self.config().mask.for_key(self.cell.key);
+        let is_current = self.cell.is_tenant() && self.cell.shared.configs.is_latest(self.default);
+        (seen.is_plain(mask) && is_current).then(|| seen.state(mask))
+    }
+
+    /// A word of its own is read in one go. A ring or a slot's key takes more loads, which agree
+    /// only if the word stood still across them.
+    #[inline(always)]
+    fn is_intact(&self, seen: Packed) -> bool {
+        (self.cell.tenant.is_none() && self.heap.is_none()) || self.word().load() == seen
+    }
+
+    /// What to do with the word, given the verdict on `seen`. Returning false declines the call.
+    #[inline(always)]
+    fn next(&self, seen: Packed, verdict: Verdict) -> Next<bool> {
+        let state = match (verdict, self.intent, self.heap) {
+            (Verdict::Book { update: Update::State(state), .. }, Intent::Take, _) => state,
+            (Verdict::Book { update: Update::Grow(_), .. }, Intent::Take, _) => return Next::Return(false),
+            _ if !self.is_intact(seen) => return Next::Reload,
+            (Verdict::Book { update: Update::Append(append, state), .. }, Intent::Take, Some(heap)) => {
+                heap.ring.append(append);
+                state
+            }
+            _ => return Next::Return(true),
+        };
+        Next::Swap(Packed::new(state, self.config().mask.for_key(self.cell.key)), true)
+    }
+
+    #[inline(always)]
+    fn answer(&self, Judgement { state, now, verdict }: Judgement) -> Decision {
+        let receipt = self.cell.shared.receipt(self.cell.key, self.config(), state, now);
+        Grant::from_verdict(verdict, self.request.cost, self.intent, receipt)
+    }
+
+    /// The first turn of the loop. It stands apart because a loop makes the compiler load all the
+    /// rule's parameters ahead, and then spill them.
+    #[inline(always)]
+    fn try_once(self, history: &impl History, otherwise: impl FnOnce(Miss) -> Decision) -> Decision {
+        let seen = self.word().load();
+        let Some(state) = self.state(seen) else {
+            return otherwise(Miss::Declined);
+        };
+        let now = self.cell.shared.clock.read();
+        dispatch!(&self.config().rule, algorithm => {
+            let verdict = algorithm.decide(state, history, now, self.request);
+            let miss = match self.next(seen, verdict.0) {
+                _ if matches!(verdict.0, Verdict::Wait(wait) if wait < SKEW && !self.config().absorbs(SKEW)) => Miss::Stale,
+                Next::Swap(next, _) => match self.word().compare_and_swap(seen, next) {
+                    Ok(()) => return self.answer(Judgement { state, now, verdict }),
+                    Err(_) => Miss::Lost(now),
+                },
+                Next::Return(true) => return self.answer(Judgement { state, now, verdict }),
+                Next::Return(false) => Miss::Declined,
+                Next::Reload => Miss::Stale,
+            };
+            otherwise(miss)
+        })
+    }
+
+    #[inline(never)]
+    fn retry_on_heap(self, heap: &HeapState, miss: Miss, otherwise: impl FnOnce() -> Decision) -> Decision {
+        self.retry(&heap.ring, miss, otherwise)
+    }
+
+    #[inline(always)]
+    fn retry(self, history: &impl History, miss: Miss, otherwise: impl FnOnce() -> Decision) -> Decision {
+        let mut last_reading = match miss {
+            Miss::Declined => return otherwise(),
+            Miss::Lost(now) => Some(now),
+            Miss::Stale => None,
+        };
+        let mut last = Judgement { state: State::FRESH, now: Nanos::ZERO, verdict: (Verdict::Free, Remaining::NONE) };
+        dispatch!(&self.config().rule, algorithm => {
+            let is_decided = self.word().update(self.word().load(), #[inline(always)] |seen| {
+                let Some(state) = self.state(seen) else {
+                    return Next::Return(false);
+                };
+                // After a lost race, reading the clock again would give the winner time to win again.
+                let old_reading = last_reading.take().filter(|_| algorithm.is_stricter_earlier(state));
+                let now = old_reading.unwrap_or_else(|| self.cell.shared.clock.read());
+                last = Judgement { state, now, verdict: algorithm.decide(state, history, now, self.request) };
+                match last.verdict.0 {
+                    Verdict::Book { delay: Nanos::ZERO, .. } => last_reading = Some(now),
+                    // An old reading may admit, but only a fresh one may delay or refuse.
+                    _ if old_reading.is_some() => return Next::Reload,
+                    _ => {}
+                }
+                self.next(seen, last.verdict.0)
+            });
+            if is_decided { self.answer(last) } else { otherwise() }
+        })
+    }
+}
