@@ -273,30 +273,42 @@ impl Algorithm for Bucket {
     /// that books no time twice. For a token bucket that is the refund less what was booked
     /// behind it, as in Go's `x/time/rate`. A leaky bucket has no slack, and takes permits back
     /// only from the end of its queue.
+    ///
+    /// What has come back from among the reservations leaves a gap: the TAT has moved and their
+    /// times have not. So the gaps are added to the debt to tell where the last of them lies, and
+    /// a refund stays open for as long as its gap matters. What it is still owed comes back when
+    /// nothing is left behind it.
     fn refund(&self, usage: &mut Usage, now: Nanos, refund: &mut Refund) {
         let mut level = self.level(usage.state, now);
         let owed = self.units_in(refund.amount).saturating_sub(refund.returned);
-        let waited = self
-            .units
-            .tick_at(now.since(refund.asked).min(self.bounds.max_delay));
-        let debt_when_asked = Level {
-            debt: level.debt + waited,
-            ..level
-        };
-        let back = if !self.has_reservations(debt_when_asked) {
+        let gaps = refund.gaps.saturating_add(refund.returned).min(TAT.max);
+        let was_reserved = refund.is_retry
+            || self.has_reservations(Level {
+                debt: level.debt + gaps,
+                is_reserved: level.is_reserved || gaps > 0,
+                ..level
+            });
+        let mut pause = 0;
+        let back = if !was_reserved {
             owed
         } else if let Some(before) = refund.before {
             let before = self.level(before, refund.decided);
-            let booked = (before.debt + self.units_in(refund.cost)).saturating_sub(refund.returned);
+            let own = before.debt + self.units_in(refund.cost);
+            // A booking at the end of a pause also took the time until then.
+            let until_end = refund.end.since(refund.decided + Nanos(1));
+            let booked = own.max(self.units.tick_at(until_end) + 1);
             let tat_gain = level
                 .now
-                .wrapping_add(level.debt)
+                .wrapping_add(level.debt + gaps)
                 .wrapping_sub(before.now.wrapping_add(booked));
             let behind = tat_gain.cast_signed().max(0).cast_unsigned();
             if behind == 0 && refund.amount == refund.cost {
                 level.is_reserved = self.has_reservations(before) || tat_gain != 0;
+                if refund.start > now {
+                    pause = booked - own;
+                }
             }
-            if self.is_leaky && behind > 0 {
+            if behind > 0 && (self.is_leaky || refund.is_retry) {
                 0
             } else {
                 owed.saturating_sub(behind)
@@ -305,9 +317,10 @@ impl Algorithm for Bucket {
             0
         };
         refund.returned += back;
-        refund.is_open = back < owed && level.debt > back;
+        let keeps_its_time = was_reserved && refund.amount < refund.cost && refund.start > now;
+        refund.is_open = (back < owed || keeps_its_time) && level.debt > back && refund.end > now;
         if back > 0 && level.debt > 0 {
-            level.debt = level.debt.saturating_sub(back);
+            level.debt = level.debt.saturating_sub(back + pause);
             usage.state = self.state(level);
         }
     }

@@ -29,14 +29,26 @@ pub(crate) struct Refund {
     /// The state that the grant was booked on, unless that was under another policy.
     pub before: Option<State>,
     pub change: Option<PeriodChange>,
-    /// When the refund was first asked for.
-    pub asked: Nanos,
     /// How much has come back so far, in the algorithm's own units.
     pub returned: u64,
     pub is_open: bool,
+    /// Whether it has been tried before.
+    pub is_retry: bool,
+    /// The limiter's count of resets and open refunds when the grant was decided.
+    pub count_when_decided: u32,
+    /// That count once this refund had been asked for.
+    pub count_when_asked: u32,
+    /// How much other open refunds have returned since the grant was decided.
+    pub gaps: u64,
 }
 
 impl Refund {
+    /// Whether this refund's grant was decided before `other` was asked for. The counts wrap.
+    pub fn was_decided_before(&self, other: &Self) -> bool {
+        let since = other.count_when_asked.wrapping_sub(self.count_when_decided);
+        since.cast_signed() > 0
+    }
+
     /// The change of period that carried these permits over, if there was one.
     pub(super) fn carried_by(&self) -> Option<PeriodChange> {
         self.change.filter(|change| self.decided <= change.at)

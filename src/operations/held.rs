@@ -162,7 +162,7 @@ pub(super) fn decide_held(
     };
     conclude(&at, policy, any_wait, intent).map(|decision| {
         decision.map(|mut grant| {
-            grant.receipt.decided = snapshot.now;
+            (grant.receipt.decided, grant.receipt.before) = (snapshot.now, snapshot.state);
             grant.remaining.reset_after = at.now.since(snapshot.now) + grant.remaining.reset_after;
             grant.remaining.permits *= u64::from(pause == Nanos::ZERO);
             Grant {

@@ -3,7 +3,7 @@
 use std::num::NonZeroU32;
 
 use super::handle::Handle;
-use super::held::wait_for;
+use super::held::{drop_finished_hold, wait_for};
 use crate::algorithm::{Refund, Request, Usage};
 use crate::decision::Grant;
 use crate::engine::{Snapshot, Step};
@@ -34,7 +34,15 @@ impl Handle<'_> {
 
     fn give_back(&self, grant: &Grant, amount: u64) {
         let added_back = self.adjust(|snapshot| {
-            let bucket = snapshot.rule().as_bucket();
+            // A pause that is over must not take these permits for a burst saved up during it.
+            if snapshot.is_held()
+                && drop_finished_hold(snapshot, snapshot.shared.holds.get(snapshot.key))
+            {
+                return Step::Retry;
+            }
+            // A refund left open since the grant may be waiting for it, or may have left a gap.
+            let is_alone = grant.receipt.resets == snapshot.shared.refunds.resets();
+            let bucket = snapshot.rule().as_bucket().filter(|_| is_alone);
             match bucket.and_then(|bucket| bucket.add_back(snapshot.state, snapshot.now, amount)) {
                 Some(state) if state == snapshot.state => Step::Return(Some(false)),
                 Some(state) => snapshot.set_state(state).map(|()| Some(snapshot.is_held())),
@@ -48,8 +56,8 @@ impl Handle<'_> {
         }
     }
 
-    /// For a window or a log, whose refund must not race with a reset, and for a bucket that has
-    /// reservations ahead. Tells whether the limit is held.
+    /// For a window or a log, whose refund must not race with a reset, and for a bucket that may
+    /// have reservations ahead. Tells whether the limit is held.
     #[inline(never)]
     fn give_back_under_lock(&self, grant: &Grant, amount: u64) -> bool {
         let (key, receipt) = (self.key(), grant.receipt);
@@ -64,9 +72,12 @@ impl Handle<'_> {
                 end: receipt.decided + grant.remaining.reset_after,
                 before: Some(receipt.before),
                 change: None,
-                asked: now,
                 returned: 0,
                 is_open: true,
+                is_retry: false,
+                count_when_decided: receipt.resets,
+                count_when_asked: snapshot.shared.refunds.resets().wrapping_add(1),
+                gaps: 0,
             };
             let is_void = snapshot.rule().as_bucket().is_none()
                 && records.was_reset(key, receipt.resets, refund.end <= now);
@@ -81,6 +92,7 @@ impl Handle<'_> {
             let expires = now + snapshot.remaining().reset_after;
             snapshot.edit(|usage| {
                 let before = usage.state;
+                refund.gaps = gaps_since(&refund, earlier);
                 apply(snapshot, usage, &mut refund, receipt.layout);
                 // Only a change to the state can have uncovered earlier refunds.
                 let open = (usage.state != before || record.is_none()).then(|| {
@@ -89,12 +101,16 @@ impl Handle<'_> {
                     apply_all(snapshot, usage, &mut open);
                     open
                 });
-                Some((refund, open, now, expires, snapshot.is_held()))
+                let is_bucket = snapshot.rule().as_bucket().is_some();
+                Some((refund, open, now, expires, is_bucket, snapshot.is_held()))
             })
         });
-        let Some((refund, open, now, expires, is_held)) = outcome else {
+        let Some((refund, open, now, expires, is_bucket, is_held)) = outcome else {
             return false;
         };
+        if is_bucket && refund.is_open {
+            self.shared().refunds.count_reset();
+        }
         match open {
             Some(open) if open.is_empty() => {
                 _ = records
@@ -152,6 +168,14 @@ fn apply(snapshot: &Snapshot<'_>, usage: &mut Usage, refund: &mut Refund, layout
     refund.before = refund.before.filter(|_| layout == snapshot.config.layout);
     refund.change = snapshot.change();
     snapshot.rule().refund(usage, snapshot.now, refund);
+    refund.is_retry = true;
+}
+
+/// How much the `open` refunds have returned since the grant of `refund` was decided.
+fn gaps_since(refund: &Refund, open: &[(Refund, NonZeroU32)]) -> u64 {
+    open.iter()
+        .filter(|(other, _)| other.is_open && refund.was_decided_before(other))
+        .fold(0, |sum, (other, _)| sum.saturating_add(other.returned))
 }
 
 fn insert(open: &mut Open, refund: Refund, layout: NonZeroU32) {
@@ -166,9 +190,24 @@ fn insert(open: &mut Open, refund: Refund, layout: NonZeroU32) {
 fn apply_all(snapshot: &Snapshot<'_>, usage: &mut Usage, open: &mut Open) {
     loop {
         let before = usage.state;
-        open.iter_mut()
-            .rev()
-            .for_each(|(refund, layout)| apply(snapshot, usage, refund, *layout));
+        // Few refunds leave gaps, so a copy of those keeps a pass linear.
+        let with_gaps = |open: &Open| -> Open {
+            let has_gap = |(refund, _): &&(Refund, _)| refund.returned > 0 && refund.is_open;
+            let is_bucket = snapshot.rule().as_bucket().is_some();
+            let open = if is_bucket { &open[..] } else { &[] };
+            open.iter().filter(has_gap).copied().collect()
+        };
+        let mut gaps = with_gaps(open);
+        for index in (0..open.len()).rev() {
+            let (refund, layout) = &mut open[index];
+            let returned = refund.returned;
+            refund.gaps = gaps_since(refund, &gaps).saturating_sub(returned);
+            apply(snapshot, usage, refund, *layout);
+            let has_gap = refund.is_open && refund.returned > 0;
+            if (returned > 0 && !has_gap) || (has_gap && refund.returned != returned) {
+                gaps = with_gaps(open);
+            }
+        }
         open.retain(|(refund, _)| refund.is_open);
         if usage.state == before {
             return;
