@@ -2,18 +2,18 @@
 
 mod support;
 
-use std::cell::{Cell, RefCell};
-use std::rc::Rc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use fastrand::Rng;
 use support::cases::answer;
+use support::limits::{Limit, WAYS, each_way, every_limit};
 use support::model::{Model, Shape};
 use support::policies::{cost, every_algorithm, in_exact_range, pause, up_to};
 use support::{DAY, MS, NANO, SECOND, limiter, on_threads, policy};
-use tickgate::{Clock, KeyedLimiter, Limiter, ManualClock};
+use tickgate::{Clock, ErrorKind, KeyedLimiter, Limiter, ManualClock};
 
 fn of_same_algorithm(rng: &mut Rng, model: &Model) -> Model {
     let is_same = |other: &Model| {
@@ -25,33 +25,140 @@ fn of_same_algorithm(rng: &mut Rng, model: &Model) -> Model {
 }
 
 #[test]
-fn no_round_of_changes_creates_a_permit() {
-    for seed in 0..3000 {
+fn a_change_that_is_at_once_undone_creates_no_permit_and_leaves_no_long_wait() {
+    for seed in 0..4000 {
         let rng = &mut Rng::with_seed(seed);
         let model = in_exact_range(rng);
-        let (limiter, time) = limiter(&model.text());
-        for _ in 0..8 {
+        let (limit, time) = Limit::manual(seed, &model.text());
+        let is_reserving = seed % 2 == 0;
+        for round in 0..8 {
             for _ in 0..4 {
                 time.advance(pause(rng, &model, MS));
-                _ = limiter.reserve(cost(rng, &model), model.period * u32::from(seed % 2 == 0));
+                _ = limit.reserve(cost(rng, &model), model.period * u32::from(is_reserving));
             }
-            let before = limiter.available();
-            let detours: Vec<_> = (0..rng.u8(1..5))
-                .map(|_| match rng.u8(..5) {
-                    0 => "blocked".into(),
-                    1 => "unlimited".into(),
-                    _ => of_same_algorithm(rng, &model).text(),
-                })
-                .collect();
-            detours
-                .iter()
-                .for_each(|text| _ = limiter.set_policy(policy(text)));
-            limiter.set_policy(policy(&model.text())).unwrap();
+            let (before, other) = (limit.available(), of_same_algorithm(rng, &model));
+            let longest_wait = limit.reset_after() + refill(&model) + refill(&other) + MS;
+            for text in [other.text(), model.text()] {
+                if rng.bool() {
+                    limit.set_policy(rng.choice(["blocked", "unlimited"]).unwrap());
+                }
+                limit.set_policy(&text);
+                let wait = limit.wait(1);
+                assert!(
+                    is_reserving || wait <= longest_wait,
+                    "{} by {}: seed {seed}, round {round}: {wait:?}",
+                    model.text(),
+                    other.text()
+                );
+            }
+            // A reservation that falls in a coarser policy's current slice counts as used now. Its
+            // permits stay taken, but it no longer holds later calls back.
+            let is_sliced = matches!(model.shape, Shape::Sliced { .. });
+            let most = match before {
+                0 if is_sliced && is_reserving => model.amount - 1,
+                _ => before,
+            };
             assert!(
-                limiter.available() <= before,
-                "seed {seed}: {} by {detours:?}",
-                model.text()
+                limit.available() <= most,
+                "{limit} by {}: seed {seed}, round {round}",
+                other.text()
             );
+        }
+    }
+}
+
+/// The longest that a policy's whole allowance takes to come back.
+fn refill(model: &Model) -> Duration {
+    let mut spent = model.clone();
+    spent.record(Duration::ZERO, model.max_cost());
+    spent.reset_after(Duration::ZERO)
+}
+
+#[test]
+fn a_spent_limit_that_becomes_much_slower_waits_no_longer_than_both_refills() {
+    let slower = every_algorithm("10000/s")
+        .into_iter()
+        .flat_map(|text| vec![text; WAYS as usize]);
+    for ((limit, _time), text) in every_limit("1000000/s").zip(slower) {
+        if limit.is("token") {
+            limit.set_policy("10000000/s");
+        }
+        limit.try_acquire(limit.policy().max_cost()).unwrap();
+        limit.set_policy(&text);
+        assert!(
+            (SECOND / 2..=SECOND * 2).contains(&limit.wait(1)),
+            "{limit}: {:?}",
+            limit.wait(1)
+        );
+    }
+}
+
+#[test]
+fn a_limit_that_flaps_between_two_periods_admits_at_least_half_its_rate_and_not_twice() {
+    for (limit, time) in every_limit("100/s") {
+        let text = limit.policy().to_string();
+        let texts = [text.replace("100/s", "200/2s"), text];
+        let mut admitted = 0;
+        for tick in 0..12_000 {
+            if tick % 100 == 0 {
+                limit.set_policy(&texts[tick / 100 % 2]);
+            }
+            admitted += u64::from(limit.try_acquire(1).is_ok());
+            time.advance(MS * 5);
+        }
+        assert!(
+            (3000..12_000).contains(&admitted),
+            "{limit}: {admitted} in a minute"
+        );
+    }
+}
+
+#[test]
+fn a_busy_log_admits_every_call_and_forgets_none_while_its_amount_changes() {
+    let (limiter, time) = limiter("sliding_log 10000/s");
+    let is_done = AtomicBool::new(false);
+    on_threads(2, |thread| {
+        if thread == 0 {
+            let passed = (0..9000).filter(|_| {
+                time.advance(NANO * 111_000);
+                limiter.try_acquire(1).is_ok()
+            });
+            let passed = passed.count();
+            is_done.store(true, Ordering::SeqCst);
+            return assert_eq!(passed, 9000);
+        }
+        // The changes are bounded, because each makes the caller copy the log too.
+        for _ in (0..100).take_while(|_| !is_done.load(Ordering::SeqCst)) {
+            for text in ["sliding_log 9500/s", "sliding_log 10000/s"] {
+                limiter.set_policy(policy(text)).unwrap();
+            }
+        }
+    });
+    assert_eq!(limiter.available(), 1000);
+    time.advance(MS * 112);
+    assert_eq!(limiter.available(), 2000);
+}
+
+#[test]
+fn a_clock_that_panics_in_a_change_leaves_one_policy_in_force_and_the_next_change_possible() {
+    for (old, new) in every_algorithm("10/s").iter().zip(every_algorithm("20/s")) {
+        for (way, reading) in (0..WAYS).flat_map(|way| (1..4).map(move |reading| (way, reading))) {
+            let countdown = Arc::new(AtomicU64::new(0));
+            let limit = Limit::new(
+                way,
+                old,
+                support::failing_clock(countdown.clone(), ManualClock::new().clock()),
+            );
+            let grant = limit.try_acquire(10).unwrap();
+            countdown.store(reading, Ordering::SeqCst);
+            let has_panicked = catch_unwind(AssertUnwindSafe(|| limit.set_policy(&new))).is_err();
+            countdown.store(0, Ordering::SeqCst);
+            assert!(has_panicked || reading > 1, "{limit}");
+            let spare = u64::from(!limit.is("leaky")) * (limit.policy().max_cost() - 10);
+            assert_eq!(limit.available(), spare, "{limit}");
+            limit.set_policy(&new);
+            limit.refund(grant);
+            assert_eq!(limit.available(), 20, "{limit}");
         }
     }
 }
@@ -85,22 +192,31 @@ fn a_window_with_a_new_amount_follows_the_model_with_the_same_history() {
 }
 
 #[test]
-fn a_bucket_pays_off_its_debt_at_each_rate_in_turn() {
-    for seed in 0..500 {
+fn a_bucket_keeps_debt_up_to_the_slower_burst_in_permits_and_the_rest_as_time() {
+    for seed in 0..600 {
         let rng = &mut Rng::with_seed(seed);
-        let (limiter, time) = limiter("1/s");
-        // In thousandths of a permit.
-        let mut debt = 0_u64;
-        for _ in 0..40 {
-            let (amount, burst, millis) =
-                (up_to(rng, 10_000), up_to(rng, 10_000), up_to(rng, 2000));
-            let model = Model::new(Shape::Token { burst }, amount, SECOND);
-            limiter.set_policy(policy(&model.text())).unwrap();
-            time.advance(MS * millis as u32);
-            debt = debt.saturating_sub(amount * millis);
-            let there = burst.saturating_sub(debt.div_ceil(1000));
-            assert_eq!(limiter.available(), there, "seed {seed}");
-            debt += 1000 * limiter.try_acquire(rng.u64(..=there)).unwrap().cost();
+        let (limit, time) = Limit::manual(seed, "1/s");
+        let (mut rate, mut size, mut debt) = (1.0, 1.0, 0.0_f64);
+        for step in 0..20 {
+            let (amount, burst) = (up_to(rng, 10_000), up_to(rng, 10_000));
+            limit.set_policy(&Model::new(Shape::Token { burst }, amount, SECOND).text());
+            let in_permits = debt.min(if amount as f64 > rate {
+                size
+            } else {
+                burst as f64
+            });
+            debt = in_permits + (debt - in_permits) * amount as f64 / rate;
+            (rate, size) = (amount as f64, burst as f64);
+            let idle = MS * up_to(rng, 2000) as u32;
+            time.advance(idle);
+            debt = (debt - rate * idle.as_secs_f64()).max(0.0);
+            let taken = limit.try_acquire(rng.u64(..=limit.available())).unwrap();
+            debt += taken.cost() as f64;
+            let error = limit.reset_after().as_secs_f64() - debt / rate;
+            assert!(
+                error.abs() < 1e-3,
+                "{limit}: seed {seed}, step {step}: {error} s"
+            );
         }
     }
 }
@@ -132,39 +248,23 @@ fn a_new_period_takes_effect_at_once() {
 }
 
 #[test]
-fn a_change_that_cannot_be_made_leaves_the_old_policy_in_force() {
-    let (limiter, _time) = limiter("1000000000/s");
-    limiter.try_acquire(999_999_999).unwrap();
+fn a_change_of_algorithm_is_refused_and_leaves_the_old_policy_in_force() {
+    let (limiter, _time) = limiter("10/s");
+    limiter.try_acquire(9).unwrap();
     limiter.set_policy(policy("blocked")).unwrap();
-    limiter.set_policy(policy("1000000000/s")).unwrap();
-    for (text, cause) in [
-        ("sliding_log 5/s", "cannot become a sliding_log"),
-        ("1/s", "longer to pay off"),
-    ] {
-        assert!(
-            limiter
-                .set_policy(policy(text))
-                .unwrap_err()
-                .to_string()
-                .contains(cause)
-        );
-        assert_eq!(
-            (limiter.policy(), limiter.available()),
-            (policy("1000000000/s"), 1)
-        );
-    }
+    limiter.set_policy(policy("10/s")).unwrap();
+    let error = limiter.set_policy(policy("sliding_log 5/s")).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::IncompatiblePolicy);
+    assert!(error.to_string().contains("cannot become a sliding_log"));
+    assert_eq!((limiter.policy(), limiter.available()), (policy("10/s"), 1));
 }
 
 #[test]
-fn a_change_takes_all_that_the_new_policy_can_book_and_no_more() {
-    let year = 366 * 86_400;
-    for (debt, is_accepted) in [(year + 1000, true), (year + 1001, false)] {
-        let (limiter, _time) = limiter("1000000000/s");
-        limiter.try_acquire(debt).unwrap();
-        assert_eq!(
-            limiter.set_policy(policy("1/s burst 1000")).is_ok(),
-            is_accepted
-        );
+fn no_debt_is_too_large_for_a_change() {
+    for (limit, _time) in each_way("1000000000/s") {
+        limit.try_acquire(1_000_000_000).unwrap();
+        limit.set_policy("1/s burst 1000");
+        assert_eq!(limit.wait(1).as_millis(), 1999, "{limit}");
     }
     for algorithm in ["fixed_window", "aligned_window", "sliding_window"] {
         let (limiter, _time) = limiter(&format!("{algorithm} 2/day"));
@@ -189,7 +289,7 @@ fn a_booking_that_slips_in_beyond_the_new_horizon_shuts_the_limit_until_then() {
             policy(&format!("{rate}/day")),
         );
         let pending = to_book_on.clone();
-        // The setter's first reading is for its check, which has already loaded the word.
+        // The setter's first reading comes before the new policy takes over.
         let clock = Clock::from_fn(move || {
             let limiter = pending.lock().unwrap().take();
             limiter.inspect(|limiter| _ = limiter.reserve(old.max_cost(), Duration::MAX).unwrap());
@@ -205,38 +305,19 @@ fn a_booking_that_slips_in_beyond_the_new_horizon_shuts_the_limit_until_then() {
 }
 
 #[test]
-fn a_key_that_moves_into_a_slot_at_any_point_of_a_change_keeps_what_it_used() {
-    thread_local!(static AT_READING: RefCell<Vec<Box<dyn FnOnce()>>> = RefCell::default());
-    for readings in 0..50 {
-        let clock = Clock::from_fn(|| {
-            AT_READING
-                .with_borrow_mut(Vec::pop)
-                .into_iter()
-                .for_each(|work| work());
-            DAY
-        });
-        let limiter = Rc::new(
-            KeyedLimiter::<u64>::with_clock(policy("aligned_window 1/h"), 1, clock).unwrap(),
-        );
-        let is_homeless =
-            |key: &u64| limiter.try_acquire(key, 1).is_ok() && limiter.overflowed_calls() > 0;
-        let key = (0..).find(is_homeless).unwrap();
-        (0..key).for_each(|other| limiter.reset(&other));
-        let (mover, passed) = (limiter.clone(), Rc::new(Cell::new(0)));
-        let count = passed.clone();
-        AT_READING.with_borrow_mut(|works| {
-            *works = vec![Box::new(move || {
-                count.set(mover.try_acquire(&key, 1).map_or(0, |_| 1))
-            })];
-            works.resize_with(1 + readings, || Box::new(|| {}));
-        });
-        limiter.set_policy(policy("aligned_window 100/h")).unwrap();
-        AT_READING.take();
-        assert_eq!(
-            limiter.available(&key),
-            99 - passed.get(),
-            "at reading {readings}"
-        );
+fn keys_keep_what_they_used_through_a_change_even_after_eviction() {
+    for (old, new) in every_algorithm("100/h")
+        .iter()
+        .zip(every_algorithm("200/h"))
+    {
+        let clock = ManualClock::new().clock();
+        let keyed = KeyedLimiter::<u64>::with_clock(policy(old), 1, clock).unwrap();
+        let served: Vec<_> = (0..200)
+            .filter(|key| keyed.reserve(key, 1, DAY).is_ok())
+            .collect();
+        assert!(keyed.overflowed_calls() > 0, "{old}");
+        keyed.set_policy(policy(&new)).unwrap();
+        assert!(served.iter().all(|key| keyed.available(key) < 200), "{new}");
     }
 }
 
@@ -275,7 +356,7 @@ fn a_sliding_window_carries_what_it_holds_and_the_windows_on_the_way_to_a_reserv
     let cancelled = used();
     let grants = [10, 1].map(|cost| cancelled.reserve(cost, DAY).unwrap());
     grants.into_iter().for_each(|grant| cancelled.refund(grant));
-    assert!(available_under(cancelled, "11/s") <= 5);
+    assert_eq!(available_under(cancelled, "11/s"), 5);
 }
 
 #[test]

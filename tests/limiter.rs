@@ -257,8 +257,8 @@ fn limiters_and_answers_cross_threads() {
     fn shared<T: Send + Sync + 'static>() -> usize {
         size_of::<T>()
     }
-    // Larger than this and clippy warns users who return them.
-    assert!(shared::<Grant>() < 128 && shared::<Denied>() < 128);
+    // An answer fits in a cache line.
+    assert!(shared::<Result<Grant, Denied>>() <= 64);
     assert_eq!(
         shared::<Limiter>() % align_of::<crossbeam_utils::CachePadded<u64>>(),
         0

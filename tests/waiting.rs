@@ -3,17 +3,20 @@
 
 mod support;
 
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use fastrand::Rng;
 use futures::future::join_all;
 use futures::{FutureExt, StreamExt, poll};
 use support::cases::answer;
+use support::limits::{Limit, WAYS};
 use support::model::Shape;
 use support::policies::{every_algorithm, in_exact_range, up_to};
 use support::{DAY, MS, SECOND, policy};
-use tickgate::{Clock, KeyedLimiter, Limiter, ThrottledIo, ThrottledStream, all};
+use tickgate::{Clock, KeyedLimiter, Limiter, Reason, ThrottledIo, ThrottledStream, all};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{sleep, timeout};
 
@@ -126,9 +129,9 @@ async fn a_waiter_that_times_out_costs_nothing() {
     assert_eq!(impatient.await.unwrap(), Err(SECOND));
     assert_eq!(
         (head.await.unwrap(), last.await.unwrap()),
-        (Ok(SECOND * 3), Ok(SECOND * 3))
+        (Ok(SECOND * 3), Ok(MS * 3100))
     );
-    assert_eq!(limiter.available(), 4);
+    assert_eq!(limiter.available(), 0);
 }
 
 #[tokio::test(start_paused = true)]
@@ -374,4 +377,104 @@ fn acquire_allocates_nothing_when_permits_are_there() {
         limiter.acquire_blocking(1).unwrap();
     });
     assert_eq!((allocations.count_total, limiter.available()), (0, 997));
+}
+
+/// Every algorithm at `rate` in each way, on tokio's clock.
+fn every_limit(rate: &str) -> impl Iterator<Item = (Limit, Clock)> {
+    let each_way = |text: String| {
+        (0..WAYS).map(move |way| {
+            let clock = Clock::tokio();
+            (Limit::new(way, &text, clock.clone()), clock)
+        })
+    };
+    every_algorithm(rate).into_iter().flat_map(each_way)
+}
+
+#[tokio::test(start_paused = true)]
+async fn waiters_leave_a_paused_bucket_at_its_rate_and_a_window_at_once() {
+    for (limit, clock) in every_limit("60/min") {
+        limit.pause_for(SECOND * 30);
+        let wait = |_| {
+            all([limit.charge(1)])
+                .acquire()
+                .map(|outcome| outcome.map(|_| clock.now()).unwrap())
+        };
+        let gap = SECOND * u32::from(limit.is("bucket"));
+        let expected: Vec<_> = (0..50).map(|turn| SECOND * 30 + gap * turn).collect();
+        assert_eq!(join_all((0..50).map(wait)).await, expected, "{limit}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_with_two_charges_on_one_limit_waits_for_their_sum() {
+    for (limit, clock) in every_limit("10/s") {
+        limit.try_acquire(2).unwrap();
+        let due = limit.wait(if limit.is("leaky") { 1 } else { 9 });
+        if limit.is("leaky") {
+            limit.set_policy("leaky_bucket 10/s capacity 20");
+        }
+        let grants = all(vec![limit.charge(5), limit.charge(4)])
+            .acquire()
+            .await
+            .unwrap();
+        assert_eq!(
+            (grants[0].cost(), grants[1].cost(), clock.now()),
+            (5, 4, due),
+            "{limit}"
+        );
+        assert!(limit.available() <= 1, "{limit}");
+        sleep(SECOND * 2).await;
+        assert!(limit.try_acquire(10).is_ok(), "{limit}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_clock_that_panics_at_any_point_of_a_wait_leaves_the_limit_working() {
+    for text in every_algorithm("10/s") {
+        let text = text.replace("leaky_bucket 10/s", "leaky_bucket 10/s capacity 20");
+        for way in 0..WAYS {
+            for reading in 1.. {
+                let countdown = Arc::new(AtomicU64::new(0));
+                let limit = Limit::new(
+                    way,
+                    &text,
+                    support::failing_clock(countdown.clone(), Clock::tokio()),
+                );
+                limit.try_acquire(10).unwrap();
+                countdown.store(reading, Ordering::SeqCst);
+                let outcome = AssertUnwindSafe(all([limit.charge(1)]).acquire())
+                    .catch_unwind()
+                    .await;
+                countdown.store(0, Ordering::SeqCst);
+                sleep(SECOND * 3).await;
+                assert!(limit.try_acquire(10).is_ok(), "{limit}: reading {reading}");
+                let next = timeout(DAY, all([limit.charge(1)]).acquire()).await;
+                assert!(matches!(next, Ok(Ok(_))), "{limit}: reading {reading}");
+                if outcome.is_ok() {
+                    assert!(reading > 3, "{limit}");
+                    break;
+                }
+            }
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_tells_a_queue_from_a_full_queue() {
+    let limiter = Limiter::with_clock(policy("10/s"), Clock::tokio()).with_max_waiters(1);
+    limiter.try_acquire(10).unwrap();
+    let mut head = limiter.acquire(1);
+    assert!(poll!(&mut head).is_pending());
+    let refusals = [limiter.try_acquire(1), limiter.acquire(1).await].map(Result::unwrap_err);
+    assert_eq!(
+        refusals.map(|denied| denied.reason()),
+        [Reason::Queued, Reason::QueueFull]
+    );
+    assert_eq!(
+        refusals.map(|denied| denied.to_string()),
+        [
+            "other callers are waiting for the rate limit; retry after 200ms",
+            "the rate limit's queue is full; retry after 200ms"
+        ]
+    );
 }

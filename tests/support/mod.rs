@@ -1,14 +1,19 @@
 //! What the test files share. Each uses its own part.
 #![allow(dead_code)]
 
+pub mod account;
 pub mod cases;
+pub mod limits;
 pub mod model;
 pub mod policies;
 pub mod redis;
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use tickgate::{Limiter, ManualClock, Policy};
+use tickgate::{Clock, Limiter, ManualClock, Policy};
 
 pub const NANO: Duration = Duration::from_nanos(1);
 pub const MS: Duration = Duration::from_millis(1);
@@ -39,5 +44,17 @@ pub fn on_threads<T: Send>(threads: usize, work: impl Fn(usize) -> T + Sync) -> 
             .into_iter()
             .map(|handle| handle.join().unwrap())
             .collect()
+    })
+}
+
+/// A clock that counts `countdown` down at each reading, and panics at the one that makes it zero.
+pub fn failing_clock(countdown: Arc<AtomicU64>, clock: Clock) -> Clock {
+    Clock::from_fn(move || {
+        let left = countdown.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1));
+        if left == Ok(1) {
+            // This skips the panic hook, and so prints nothing.
+            std::panic::resume_unwind(Box::new("the clock failed on purpose"));
+        }
+        clock.now()
     })
 }
