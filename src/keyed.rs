@@ -170,7 +170,7 @@ impl<K: ?Sized, S: BuildHasher> KeyedLimiter<K, S> {
     /// # Errors
     ///
     /// If the policy refuses.
-    #[inline]
+    #[inline(always)]
     pub fn try_acquire<Q: Hash + ?Sized>(&self, key: &Q, cost: u64) -> Result<Grant, Denied>
     where
         K: Borrow<Q>,
@@ -183,7 +183,7 @@ impl<K: ?Sized, S: BuildHasher> KeyedLimiter<K, S> {
     /// # Errors
     ///
     /// If they cannot be booked that soon.
-    #[inline]
+    #[inline(always)]
     pub fn reserve<Q: Hash + ?Sized>(
         &self,
         key: &Q,

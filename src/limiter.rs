@@ -92,7 +92,7 @@ impl Limiter {
     /// # Errors
     ///
     /// If the policy refuses. Nothing is taken then.
-    #[inline]
+    #[inline(always)]
     pub fn try_acquire(&self, cost: u64) -> Result<Grant, Denied> {
         self.handle().try_acquire(cost)
     }
@@ -115,7 +115,7 @@ impl Limiter {
     ///
     /// If that time is more than `max_wait` away or further than the policy can book, or if a
     /// leaky bucket would overflow. Nothing is taken then.
-    #[inline]
+    #[inline(always)]
     pub fn reserve(&self, cost: u64, max_wait: Duration) -> Result<Grant, Denied> {
         self.handle().reserve(cost, max_wait)
     }

@@ -147,9 +147,9 @@ fn hash(value: impl std::hash::Hash) -> u64 {
 }
 
 /// A limiter's default config, as of when it was loaded.
-pub(crate) struct Current<'a> {
-    first: &'a Arc<Config>,
-    latest: Option<Loaded<Config>>,
+pub(crate) enum Current<'a> {
+    First(&'a Arc<Config>),
+    Latest(&'a Arc<Config>, Loaded<Config>),
 }
 
 impl Deref for Current<'_> {
@@ -157,10 +157,11 @@ impl Deref for Current<'_> {
 
     #[inline]
     fn deref(&self) -> &Arc<Config> {
-        self.latest
-            .as_ref()
-            .and_then(|latest| latest.as_ref())
-            .unwrap_or(self.first)
+        match self {
+            Self::First(first) => first,
+            // The first change may have begun and not been published yet.
+            Self::Latest(first, latest) => latest.as_ref().unwrap_or(first),
+        }
     }
 }
 
@@ -189,18 +190,12 @@ impl Configs {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn current(&self) -> Current<'_> {
-        Current {
-            first: &self.first,
-            latest: (self.changes.load(Acquire) > 0).then(|| self.latest.load()),
+        match self.changes.load(Acquire) {
+            0 => Current::First(&self.first),
+            _ => Current::Latest(&self.first, self.latest.load()),
         }
-    }
-
-    /// The default config, if the policy has never been changed.
-    #[inline]
-    pub fn unchanged(&self) -> Option<&Config> {
-        (self.changes.load(Acquire) == 0).then_some(&self.first)
     }
 
     /// Whether no change has begun since `config`. A word has only one bit for its generation, so

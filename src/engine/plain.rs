@@ -47,25 +47,18 @@ struct Judgement {
 }
 
 impl Cell<'_> {
-    /// Tries once, for a state that is in the cell's own word and under `default`.
+    /// Tries once, for a state that is in the cell's own word and under the default policy.
     #[inline(always)]
-    pub fn try_in_word(self, default: &Config, request: Request, intent: Intent, otherwise: impl FnOnce(Miss) -> Decision) -> Decision {
-        let call = Call { cell: self, default, heap: None, request, intent };
-        if !default.is_metered {
-            return otherwise(Miss::Declined);
-        }
-        call.try_once(&NoHistory, otherwise)
+    pub fn try_in_word(self, request: Request, intent: Intent, otherwise: impl FnOnce(Miss) -> Decision) -> Decision {
+        let default = self.shared.configs.current();
+        Call { cell: self, default: &default, heap: None, request, intent }.try_once(&NoHistory, otherwise)
     }
 
     /// Goes on after [`Self::try_in_word`] has missed, until there is an answer or it is declined.
     #[inline(always)]
-    pub fn retry_in_word(self, miss: Miss, request: Request, intent: Intent, otherwise: impl FnOnce() -> Decision) -> Decision {
+    pub fn retry_in_word(self, lost_at: Option<Nanos>, request: Request, intent: Intent, otherwise: impl FnOnce() -> Decision) -> Decision {
         let default = self.shared.configs.current();
-        let call = Call { cell: self, default: &default, heap: None, request, intent };
-        if !default.is_metered {
-            return otherwise();
-        }
-        call.retry(&NoHistory, miss, otherwise)
+        Call { cell: self, default: &default, heap: None, request, intent }.retry(&NoHistory, lost_at, otherwise)
     }
 
     /// Decides for a state that is on the heap, under `own` if that is given.
@@ -80,8 +73,11 @@ impl Cell<'_> {
         }) else {
             return otherwise();
         };
-        let call = || Call { cell: self, default: &default, heap: Some(heap), request, intent };
-        call().try_once(&heap.ring, |miss| call().retry_on_heap(heap, miss, otherwise))
+        let default: &Config = &default;
+        Call { cell: self, default, heap: Some(heap), request, intent }.try_once(&heap.ring, #[inline(always)] move |miss| match miss {
+            Miss::Declined => otherwise(),
+            _ => Call { cell: self, default, heap: Some(heap), request, intent }.retry_on_heap(heap, otherwise),
+        })
     }
 }
 
@@ -102,7 +98,7 @@ impl<'a> Call<'a> {
     fn state(&self, seen: Packed) -> Option<State> {
         let mask = self.config().mask.for_key(self.cell.key);
         let is_current = self.cell.is_tenant() && self.cell.shared.configs.is_latest(self.default);
-        (seen.is_plain(mask) && is_current).then(|| seen.state(mask))
+        (seen.is_plain(mask) && is_current && (self.heap.is_some() || self.default.is_metered)).then(|| seen.state(mask))
     }
 
     /// A word of its own is read in one go. A ring or a slot's key takes more loads, which agree
@@ -160,17 +156,12 @@ impl<'a> Call<'a> {
     }
 
     #[inline(never)]
-    fn retry_on_heap(self, heap: &HeapState, miss: Miss, otherwise: impl FnOnce() -> Decision) -> Decision {
-        self.retry(&heap.ring, miss, otherwise)
+    fn retry_on_heap(self, heap: &HeapState, otherwise: impl FnOnce() -> Decision) -> Decision {
+        self.retry(&heap.ring, None, otherwise)
     }
 
     #[inline(always)]
-    fn retry(self, history: &impl History, miss: Miss, otherwise: impl FnOnce() -> Decision) -> Decision {
-        let mut last_reading = match miss {
-            Miss::Declined => return otherwise(),
-            Miss::Lost(now) => Some(now),
-            Miss::Stale => None,
-        };
+    fn retry(self, history: &impl History, mut last_reading: Option<Nanos>, otherwise: impl FnOnce() -> Decision) -> Decision {
         let mut last = Judgement { state: State::FRESH, now: Nanos::ZERO, verdict: (Verdict::Free, Remaining::NONE) };
         dispatch!(&self.config().rule, algorithm => {
             let is_decided = self.word().update(self.word().load(), #[inline(always)] |seen| {

@@ -10,6 +10,7 @@ use crate::engine::{Cell, Miss, Shared, Snapshot, Step};
 use crate::policy::Policy;
 use crate::sync::AtomicU64;
 use crate::table::Table;
+use crate::time::Nanos;
 
 impl Handle<'_> {
     /// As [`Limiter::try_acquire`](crate::Limiter::try_acquire).
@@ -17,7 +18,7 @@ impl Handle<'_> {
     /// # Errors
     ///
     /// If the policy refuses.
-    #[inline]
+    #[inline(always)]
     pub fn try_acquire(&self, cost: u64) -> Result<Grant, Denied> {
         self.reserve(cost, Duration::ZERO)
     }
@@ -27,7 +28,7 @@ impl Handle<'_> {
     /// # Errors
     ///
     /// If the permits cannot be booked within `max_wait`.
-    #[inline]
+    #[inline(always)]
     pub fn reserve(&self, cost: u64, max_wait: Duration) -> Result<Grant, Denied> {
         let max_wait = max_wait.into();
         self.decide(Request { cost, max_wait }, Intent::Take)
@@ -38,13 +39,13 @@ impl Handle<'_> {
     /// # Errors
     ///
     /// If the policy would refuse.
-    #[inline]
+    #[inline(always)]
     pub fn peek(&self, cost: u64) -> Result<Grant, Denied> {
         self.decide(Request::now(cost), Intent::Peek)
     }
 
     /// The largest cost that would pass now.
-    #[inline]
+    #[inline(always)]
     pub fn available(&self) -> u64 {
         self.peek(0).map_or(0, |grant| grant.remaining())
     }
@@ -54,7 +55,7 @@ impl Handle<'_> {
     /// # Errors
     ///
     /// If there is not even one permit.
-    #[inline]
+    #[inline(always)]
     pub fn take_up_to(&self, most: u64) -> Result<Grant, Denied> {
         let mut cost = most;
         loop {
@@ -75,7 +76,7 @@ impl Handle<'_> {
         )
     }
 
-    #[inline]
+    #[inline(always)]
     fn decide(&self, request: Request, intent: Intent) -> Decision {
         match self.place {
             Place::Whole(shared, word) => decide_in_word((shared, word), request, intent),
@@ -116,40 +117,26 @@ impl<'a> Target<'a> for (&'a Table, u64) {
     }
 }
 
-// Each of these tries one fast path, and hands on to the next if that gives no answer.
+// Each of these tries one fast path, and hands on to the next if that gives no answer. The first is
+// inlined, so that the parts of the answer that the caller does not read are never worked out.
 
-#[inline(never)]
+#[inline(always)]
 fn decide_in_word<'a>(target: impl Target<'a>, request: Request, intent: Intent) -> Decision {
     let Some(cell) = target.cell() else {
         return decide_any(target.place(), None, request, intent);
     };
-    match cell.shared.configs.unchanged() {
-        Some(default) => cell.try_in_word(default, request, intent, |miss| retry(target, miss, request, intent)),
-        None => decide_after_change(target, request, intent),
-    }
-}
-
-#[inline(never)]
-fn decide_after_change<'a>(target: impl Target<'a>, request: Request, intent: Intent) -> Decision {
-    let Some(cell) = target.cell() else {
-        return decide_any(target.place(), None, request, intent);
-    };
-    cell.try_in_word(&cell.shared.configs.current(), request, intent, |miss| retry(target, miss, request, intent))
-}
-
-#[inline(always)]
-fn retry<'a>(target: impl Target<'a>, miss: Miss, request: Request, intent: Intent) -> Decision {
-    match miss {
+    cell.try_in_word(request, intent, #[inline(always)] move |miss| match miss {
         Miss::Declined => decide_on_heap(target, None, request, intent),
-        miss => retry_in_word(target, miss, request, intent),
-    }
+        Miss::Lost(now) => retry_in_word(target, Some(now), request, intent),
+        Miss::Stale => retry_in_word(target, None, request, intent),
+    })
 }
 
 #[inline(never)]
-fn retry_in_word<'a>(target: impl Target<'a>, miss: Miss, request: Request, intent: Intent) -> Decision {
-    let any = || decide_any(target.place(), None, request, intent);
+fn retry_in_word<'a>(target: impl Target<'a>, lost_at: Option<Nanos>, request: Request, intent: Intent) -> Decision {
+    let any = move || decide_any(target.place(), None, request, intent);
     match target.cell() {
-        Some(cell) => cell.retry_in_word(miss, request, intent, any),
+        Some(cell) => cell.retry_in_word(lost_at, request, intent, any),
         None => any(),
     }
 }

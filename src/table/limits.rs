@@ -55,7 +55,7 @@ impl Table {
     }
 
     /// The cell that the key probably has. [`Cell::attempt`] makes sure.
-    #[inline]
+    #[inline(always)]
     pub fn find(&self, key: u64) -> Option<Cell<'_>> {
         let slot = self
             .slots

@@ -120,7 +120,7 @@ impl Slots {
     }
 
     /// A slot in the key's home row that has its fingerprint. Most keys are found here.
-    #[inline]
+    #[inline(always)]
     pub fn find_at_home(&self, key: u64) -> Option<Slot<'_>> {
         let home = scale(key, self.rows);
         let row = self.row(home);
