@@ -73,10 +73,11 @@ impl Remaining {
 pub(crate) enum Update {
     /// A new state.
     State(State),
-    /// An entry for a log's history, and then a new state.
-    Append(Append, State),
-    /// A batch that a log's history has no room for, so that the history must be rebuilt.
-    Grow(Batch),
+    /// A new state, once [`Algorithm::append`] has put a log's newest entry in its history. The
+    /// number is how many entries hold permits.
+    Append(State, u64),
+    /// The expiry of permits that a log's history has no room for, so that it must be rebuilt.
+    Grow(u64),
 }
 
 /// An algorithm's answer to a request.
@@ -192,6 +193,12 @@ pub(crate) trait Algorithm {
             },
         };
         (verdict, self.remaining(view))
+    }
+
+    /// What the history must be told before `state` is replaced by an [`Update::Append`].
+    #[inline]
+    fn append(&self, _state: State, _history: &impl History, _live: u64) -> Option<Append> {
+        None
     }
 
     /// Whether a clock reading from before `state` was written can only be stricter than a fresh

@@ -54,6 +54,11 @@ impl Tail {
         }
     }
 
+    #[inline(always)]
+    fn passes(&self, history: &impl History, count: u64, test: impl Fn(Entry) -> bool) -> bool {
+        count == 0 || test(self.entry(history, count - 1))
+    }
+
     /// How many entries in a row, from the newest and at most `most`, pass `test`. It tries
     /// `guess` and one fewer, which in steady traffic is the answer, and then bisects.
     #[inline(always)]
@@ -64,20 +69,19 @@ impl Tail {
         guess: u64,
         test: impl Fn(Entry) -> bool,
     ) -> u64 {
-        let passes = |count: u64| count == 0 || test(self.entry(history, count - 1));
-        let (mut low, mut high) = if !passes(guess) {
-            if passes(guess - 1) {
+        let (mut low, mut high) = if !self.passes(history, guess, &test) {
+            if self.passes(history, guess - 1, &test) {
                 return guess - 1;
             }
             (0, guess - 1)
-        } else if guess == most || !passes(guess + 1) {
+        } else if guess == most || !self.passes(history, guess + 1, &test) {
             return guess;
         } else {
             (guess + 1, most)
         };
         while low < high {
             let middle = high - (high - low) / 2;
-            if passes(middle) {
+            if self.passes(history, middle, &test) {
                 low = middle;
             } else {
                 high = middle - 1;
@@ -129,6 +133,18 @@ impl Log {
             (self.fields(places), batch.expiry.wrapping_sub(base));
         (offset <= expiry.max && batch.count <= self.count.max)
             .then(|| expiry.pack(offset) | place_field.pack(place) | self.count.pack(batch.count))
+    }
+
+    /// The place of the entry that the word holds, and that entry.
+    #[inline(always)]
+    fn newest(&self, state: State, history: &impl History) -> (u64, Entry) {
+        let (place, expiry) = self.fields(history.places());
+        let place = place.unpack(state);
+        let newest = Entry {
+            expiry: history.base().wrapping_add(expiry.unpack(state)),
+            total: history.entry(place.wrapping_sub(1)).total.wrapping_add(self.count.unpack(state)),
+        };
+        (place, newest)
     }
 
     /// When permits that are used at `start` come back.
@@ -198,19 +214,13 @@ impl Algorithm for Log {
 
     #[inline(always)]
     fn view(&self, state: State, history: &impl History, now: Nanos) -> Tail {
-        let (place_field, expiry) = self.fields(history.places());
-        let (place, count) = (place_field.unpack(state), self.count.unpack(state));
+        let place_field = self.fields(history.places()).0;
+        let (place, newest) = self.newest(state, history);
         let mut tail = Tail {
             now: self.grid.locate(now),
-            newest: Entry {
-                expiry: history.base().wrapping_add(expiry.unpack(state)),
-                total: history
-                    .entry(place.wrapping_sub(1))
-                    .total
-                    .wrapping_add(count),
-            },
+            newest,
             place,
-            count,
+            count: self.count.unpack(state),
             live: 0,
             released: 0,
         };
@@ -266,13 +276,7 @@ impl Algorithm for Log {
             self.state(places, base, tail.place, batch)
                 .map(Update::State)
         } else if places > 0 && has_expired(places - 2) {
-            let append = Append {
-                place: tail.place,
-                entry: tail.newest,
-                cursor: (tail.place + 1).wrapping_sub(tail.live),
-            };
-            self.state(places, base, tail.place + 1, batch)
-                .map(|state| Update::Append(append, state))
+            self.state(places, base, tail.place + 1, batch).map(|state| Update::Append(state, tail.live))
         } else {
             None
         };
@@ -281,9 +285,16 @@ impl Algorithm for Log {
                 newest: Entry { expiry, total },
                 ..tail
             },
-            update: update.unwrap_or(Update::Grow(batch)),
+            update: update.unwrap_or(Update::Grow(expiry)),
             delay,
         })
+    }
+
+    #[inline]
+    fn append(&self, state: State, history: &impl History, live: u64) -> Option<Append> {
+        let (place, entry) = self.newest(state, history);
+        let cursor = (place + 1).wrapping_sub(live);
+        Some(Append { place, entry, cursor })
     }
 
     fn usage(&self, state: State, history: &impl History, now: Nanos) -> Usage {

@@ -5,7 +5,7 @@ use std::any::Any;
 use super::bucket::Bucket;
 use super::contract::{Algorithm, Bounds, Remaining, Request, Update, Usage, Verdict};
 use super::fixed_window::FixedWindow;
-use super::history::{History, NoHistory};
+use super::history::{Batch, History, NoHistory};
 use super::log::Log;
 use super::refund::Refund;
 use super::sliding_window::SlidingWindow;
@@ -118,12 +118,12 @@ fn rebook(algorithm: &impl Algorithm, used: u64, now: Nanos) -> Usage {
     let request = Request::now(used.min(algorithm.bounds().max_cost));
     match algorithm.decide(State::FRESH, &NoHistory, now, request).0 {
         Verdict::Book { update, .. } => match update {
-            Update::State(state) | Update::Append(_, state) => {
+            Update::State(state) | Update::Append(state, _) => {
                 algorithm.usage(state, &NoHistory, now)
             }
-            Update::Grow(batch) => Usage {
+            Update::Grow(expiry) => Usage {
                 state: State::FRESH,
-                batches: [batch].into_iter().collect(),
+                batches: [Batch { expiry, count: request.cost }].into_iter().collect(),
             },
         },
         _ => Usage::default(),

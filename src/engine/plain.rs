@@ -110,18 +110,22 @@ impl<'a> Call<'a> {
 
     /// What to do with the word, given the verdict on `seen`. Returning false declines the call.
     #[inline(always)]
-    fn next(&self, seen: Packed, verdict: Verdict) -> Next<bool> {
-        let state = match (verdict, self.intent, self.heap) {
-            (Verdict::Book { update: Update::State(state), .. }, Intent::Take, _) => state,
-            (Verdict::Book { update: Update::Grow(_), .. }, Intent::Take, _) => return Next::Return(false),
-            _ if !self.is_intact(seen) => return Next::Reload,
-            (Verdict::Book { update: Update::Append(append, state), .. }, Intent::Take, Some(heap)) => {
-                heap.ring.append(append);
+    fn next(&self, algorithm: &impl Algorithm, seen: Packed, verdict: Verdict) -> Next<bool> {
+        let mask = self.config().mask.for_key(self.cell.key);
+        let (Verdict::Book { update, .. }, Intent::Take) = (verdict, self.intent) else {
+            return if self.is_intact(seen) { Next::Return(true) } else { Next::Reload };
+        };
+        let state = match (update, self.heap) {
+            (Update::State(state), _) => state,
+            (Update::Append(state, live), Some(HeapState { ring, .. })) => {
+                if !ring.append(algorithm.append(seen.state(mask), ring, live), || self.is_intact(seen)) {
+                    return Next::Reload;
+                }
                 state
             }
-            _ => return Next::Return(true),
+            _ => return Next::Return(false),
         };
-        Next::Swap(Packed::new(state, self.config().mask.for_key(self.cell.key)), true)
+        Next::Swap(Packed::new(state, mask), true)
     }
 
     #[inline(always)]
@@ -141,7 +145,7 @@ impl<'a> Call<'a> {
         let now = self.cell.shared.clock.read();
         dispatch!(&self.config().rule, algorithm => {
             let verdict = algorithm.decide(state, history, now, self.request);
-            let miss = match self.next(seen, verdict.0) {
+            let miss = match self.next(algorithm, seen, verdict.0) {
                 _ if matches!(verdict.0, Verdict::Wait(wait) if wait < SKEW && !self.config().absorbs(SKEW)) => Miss::Stale,
                 Next::Swap(next, _) => match self.word().compare_and_swap(seen, next) {
                     Ok(()) => return self.answer(Judgement { state, now, verdict }),
@@ -178,7 +182,7 @@ impl<'a> Call<'a> {
                     _ if old_reading.is_some() => return Next::Reload,
                     _ => {}
                 }
-                self.next(seen, last.verdict.0)
+                self.next(algorithm, seen, last.verdict.0)
             });
             if is_decided { self.answer(last) } else { otherwise() }
         })

@@ -111,13 +111,21 @@ impl Ring {
 
     /// Writes are `Release` and reads `Acquire`, so a reader that sees an entry from a later lap
     /// also sees that the word has moved on.
+    ///
+    /// The entry's total was worked out from the ring. So it is written only if the word
+    /// `is_intact`, which shows that the ring was not overwritten meanwhile.
     #[inline]
-    pub fn append(&self, append: Append) {
-        if let Some([expiry, total]) = self.at(append.place) {
-            expiry.fetch_max(append.entry.expiry, AcqRel);
-            total.fetch_max(append.entry.total, AcqRel);
-            self.cursor.store(append.cursor, Relaxed);
+    pub fn append(&self, append: Option<Append>, is_intact: impl FnOnce() -> bool) -> bool {
+        let Some((append, [expiry, total])) = append.and_then(|append| Some((append, self.at(append.place)?))) else {
+            return false;
+        };
+        if !is_intact() {
+            return false;
         }
+        expiry.fetch_max(append.entry.expiry, AcqRel);
+        total.fetch_max(append.entry.total, AcqRel);
+        self.cursor.store(append.cursor, Relaxed);
+        true
     }
 }
 

@@ -8,7 +8,7 @@ use super::ring::Ring;
 use super::shared::Shared;
 use super::word::{Mask, Packed, Word};
 use crate::algorithm::{
-    Algorithm, PeriodChange, Remaining, Request, Rule, State, Update, Usage, Verdict, dispatch,
+    Algorithm, Batch, PeriodChange, Remaining, Request, Rule, State, Update, Usage, Verdict, dispatch,
 };
 use crate::decision::{Decision, Grant, Intent};
 use crate::time::Nanos;
@@ -207,30 +207,32 @@ impl<'a> Snapshot<'a> {
     pub fn decide(&self, request: Request, intent: Intent) -> Step<Decision> {
         let judged = self.judge(request);
         let step = match intent {
-            Intent::Take => self.book(judged.0),
+            Intent::Take => self.book(judged.0, request.cost),
             Intent::Peek => Step::Return(()),
         };
         let receipt = self.shared.receipt(self.key, self.config, self.state, self.now);
         step.map(|()| Grant::from_verdict(judged, request.cost, intent, receipt))
     }
 
-    /// Writes what a verdict has booked, if anything.
+    /// Writes what the verdict on `cost` has booked, if anything.
     #[inline]
-    pub fn book(&self, verdict: Verdict) -> Step<()> {
-        match verdict {
-            Verdict::Book { update, .. } => match update {
-                Update::State(state) => self.set_state(state),
-                // The entry's total was worked out from the ring, so it is written only if the
-                // ring was not overwritten meanwhile.
-                Update::Append(..) if !self.is_intact() => Step::Retry,
-                Update::Append(append, state) => {
-                    self.ring().append(append);
-                    self.set_state(state)
-                }
-                Update::Grow(batch) => self.edit(|usage| usage.batches.push(batch)),
-            },
-            _ => Step::Return(()),
+    fn book(&self, verdict: Verdict, cost: u64) -> Step<()> {
+        let Verdict::Book { update, .. } = verdict else {
+            return Step::Return(());
+        };
+        match update {
+            Update::State(state) => self.set_state(state),
+            Update::Append(state, live) => {
+                let append = dispatch!(self.rule(), algorithm => algorithm.append(self.state, self.ring(), live));
+                if self.ring().append(append, || self.is_intact()) { self.set_state(state) } else { Step::Retry }
+            }
+            Update::Grow(expiry) => self.edit(|usage| usage.batches.push(Batch { expiry, count: cost })),
         }
+    }
+
+    /// Takes `cost` if it is there now.
+    pub fn take(&self, cost: u64) -> Step<()> {
+        self.book(self.judge(Request::now(cost)).0, cost)
     }
 
     #[inline]

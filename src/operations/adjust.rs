@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::handle::Handle;
-use crate::algorithm::{Request, Usage};
+use crate::algorithm::Usage;
 use crate::engine::{Hold, Snapshot, Step};
 use crate::sync::lock;
 use crate::time::Nanos;
@@ -47,7 +47,7 @@ impl Handle<'_> {
             return Step::Return(());
         }
         let excess = snapshot.remaining().permits.saturating_sub(remaining);
-        snapshot.book(snapshot.judge(Request::now(excess)).0)
+        snapshot.take(excess)
     }
 
     /// As [`Limiter::reset`](crate::Limiter::reset).

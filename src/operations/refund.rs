@@ -139,8 +139,7 @@ impl Handle<'_> {
                 return snapshot.set_state(state).map(|()| (excess, bounds));
             }
             let cost = excess.min(snapshot.remaining().permits);
-            snapshot
-                .book(snapshot.judge(Request::now(cost)).0)
+            snapshot.take(cost)
                 .map(|()| (cost, bounds))
         });
         let left = excess - taken;
@@ -159,7 +158,7 @@ impl Handle<'_> {
             let delay =
                 (wait_for(snapshot, request) + later_by).min(snapshot.rule().bounds().max_delay);
             let later = snapshot.at((snapshot.now + delay).min(Nanos::MAX));
-            later.book(later.judge(request).0)
+            later.take(cost)
         });
     }
 }
