@@ -166,6 +166,22 @@ fn cancelling_in_the_middle_returns_the_cost_less_what_is_behind() {
 }
 
 #[test]
+fn a_call_that_passed_in_a_gap_does_not_keep_cancelled_permits_from_coming_back() {
+    for (limit, _time) in each_way("10/s") {
+        limit.try_acquire(2).unwrap();
+        let [large, small] = [10, 1].map(|cost| limit.reserve(cost, DAY).unwrap());
+        limit.refund(large);
+        let first = limit.try_acquire(2).unwrap();
+        limit.refund(small);
+        let second = limit.try_acquire(1).unwrap();
+        [first, second]
+            .into_iter()
+            .for_each(|grant| limit.refund(grant));
+        assert_eq!(limit.available(), 8, "{limit}");
+    }
+}
+
+#[test]
 fn cancelling_a_reserved_window_reopens_the_one_before() {
     for (limit, time) in each_way("fixed_window 10/s").chain(each_way("aligned_window 10/s")) {
         limit.try_acquire(4).unwrap();

@@ -74,8 +74,8 @@ pub(crate) struct Refunds {
 }
 
 impl Refunds {
-    /// How many resets there have been, of any key, counting each refund that a bucket has left
-    /// open as one. Each grant records it, so that its refund can tell which came after it.
+    /// How many resets there have been, of any key, counting as one each time that a bucket has
+    /// left refunds open. Each grant records it, so that its refund can tell which came later.
     #[inline]
     pub fn resets(&self) -> u32 {
         self.resets.load(Acquire) as u32

@@ -108,7 +108,12 @@ impl Handle<'_> {
         let Some((refund, open, now, expires, is_bucket, is_held)) = outcome else {
             return false;
         };
-        if is_bucket && refund.is_open {
+        // Sends the grants that are out now through this lock, so that they retry what is open.
+        if is_bucket
+            && open
+                .as_ref()
+                .map_or(refund.is_open, |open| !open.is_empty())
+        {
             self.shared().refunds.count_reset();
         }
         match open {
