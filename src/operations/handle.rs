@@ -166,11 +166,14 @@ impl<'a> Handle<'a> {
     }
 
     /// As [`Self::update_under_policy`] if the handle names a policy, and otherwise as
-    /// [`Self::update`].
+    /// [`Self::update`], which leaves a key under the policy that it has.
     pub(super) fn adjust<T>(&self, operation: impl FnMut(&Snapshot<'_>) -> Step<T>) -> T {
-        match self.policy {
-            Some(_) => self.update_under_policy(Intent::Take, operation),
-            None => self.update(operation),
+        match (self.policy, self.place) {
+            (Some(_), _) => self.update_under_policy(Intent::Take, operation),
+            (None, Place::Key(table, key)) => {
+                table.update(key, table.presumed_policy(key), operation)
+            }
+            (None, Place::Whole(..)) => self.update(operation),
         }
     }
 

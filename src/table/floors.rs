@@ -11,6 +11,7 @@ use super::slots::{allocate, scale};
 use crate::algorithm::Usage;
 use crate::engine::{Cell, Config, Packed, Shared, Snapshot, Step, Word};
 use crate::error::Error;
+use crate::policy::Policy;
 use crate::sync::{ArcSwapOption, AtomicU64, LazyArray};
 use crate::time::Nanos;
 
@@ -97,6 +98,20 @@ impl Floors {
             }
         }
         start
+    }
+
+    /// The policy of the key's floor that lasts longest, unless that is the default policy's.
+    pub fn longest_lasting(&self, shared: &Shared, key: u64) -> Option<Policy> {
+        let floors = self.own.get(self.number(key))?.load();
+        let (floors, now) = (floors.as_deref()?, shared.clock.read());
+        let lasts = |config: &Arc<Config>, usage: &Usage| {
+            config.rule.remaining_after(usage, now).reset_after
+        };
+        let (config, usage) = floors
+            .iter()
+            .max_by_key(|(config, usage)| lasts(config, usage))?;
+        let default = self.default_floor(shared, key, now, |config, usage| lasts(config, &usage));
+        (lasts(config, usage) > default).then_some(config.policy)
     }
 
     /// The floor that evicting `victim` would leave, or `None` if it would not rise.

@@ -91,6 +91,12 @@ impl Table {
         }
     }
 
+    /// The policy to start the key under, if it has no slot and the caller names none. It may have
+    /// been evicted under its own slow policy, and the default would give those permits back early.
+    pub fn presumed_policy(&self, key: u64) -> Option<Policy> {
+        self.floors.longest_lasting(&self.shared, key)
+    }
+
     /// `None` asks for another search, because the key may have a slot by now.
     #[inline]
     fn insert<T>(
