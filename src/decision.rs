@@ -75,7 +75,12 @@ impl Grant {
 
     /// The answer that an algorithm's verdict gives. A caller who only looked has taken nothing.
     #[inline(always)]
-    pub(crate) fn from_verdict((verdict, remaining): (Verdict, Remaining), cost: u64, intent: Intent, mut receipt: Receipt) -> Decision {
+    pub(crate) fn from_verdict(
+        (verdict, remaining): (Verdict, Remaining),
+        cost: u64,
+        intent: Intent,
+        mut receipt: Receipt,
+    ) -> Decision {
         let delay = match verdict {
             Verdict::Free => Nanos::ZERO,
             Verdict::Book { delay, .. } => delay,

@@ -72,7 +72,7 @@ impl Ratio {
     }
 
     /// The whole part of the product, which wraps at 2⁶⁴, and whether there is a remainder.
-    #[inline]
+    #[inline(always)]
     fn times(self, factor: u64) -> (u64, bool) {
         if self.high == 0 && self.low == 0 {
             return (factor.wrapping_mul(self.whole), false);
@@ -86,12 +86,12 @@ impl Ratio {
         )
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn floor(self, factor: u64) -> u64 {
         self.times(factor).0
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn ceil(self, factor: u64) -> u64 {
         let (whole, has_remainder) = self.times(factor);
         whole.wrapping_add(has_remainder.into())
@@ -122,14 +122,14 @@ impl Grid {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn locate(&self, time: Nanos) -> Moment {
         let (tick, inside) = self.ticks_per_nano.times(time.0);
         Moment { time, tick, inside }
     }
 
     /// The tick that `time` lies in, which is also the number of whole ticks in that length.
-    #[inline]
+    #[inline(always)]
     pub fn tick_at(&self, time: Nanos) -> u64 {
         self.ticks_per_nano.floor(time.0)
     }
@@ -141,7 +141,7 @@ impl Grid {
     }
 
     /// The first reading that lies in `tick`, which is also the length of that many ticks.
-    #[inline]
+    #[inline(always)]
     pub fn start_of(&self, tick: u64) -> Nanos {
         Nanos(self.nanos_per_tick.ceil(tick))
     }

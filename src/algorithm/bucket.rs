@@ -73,7 +73,7 @@ impl Bucket {
         self.is_leaky
     }
 
-    #[inline]
+    #[inline(always)]
     fn level(&self, state: State, now: Nanos) -> Level {
         let now = self.units.tick_at(now);
         let ahead = TAT.ahead_of(now, state);
@@ -87,7 +87,7 @@ impl Bucket {
 
     /// Even an empty level packs to its own time and not to [`State::FRESH`]. A call that loaded
     /// the fresh state and then stalled could otherwise book at its old reading (the ABA problem).
-    #[inline]
+    #[inline(always)]
     fn state(&self, level: Level) -> State {
         let tat = TAT.pack(level.now.wrapping_add(level.debt));
         // Once in each wrap a debt falls on the fresh state, and moves a unit against the caller.
@@ -101,7 +101,7 @@ impl Bucket {
     }
 
     /// The units until a call of `cost` units may start.
-    #[inline]
+    #[inline(always)]
     fn delay(&self, debt: u64, cost: u64) -> u64 {
         if self.is_leaky {
             debt
@@ -213,12 +213,12 @@ impl Algorithm for Bucket {
         &self.bounds
     }
 
-    #[inline]
+    #[inline(always)]
     fn view(&self, state: State, _: &impl History, now: Nanos) -> Level {
         self.level(state, now)
     }
 
-    #[inline]
+    #[inline(always)]
     fn remaining(&self, level: Level) -> Remaining {
         let is_draining = self.is_leaky && level.debt > 0;
         let room = if is_draining {

@@ -68,7 +68,7 @@ impl FixedWindow {
     }
 
     /// If no window holds a booking, this is the one that a call would open.
-    #[inline]
+    #[inline(always)]
     fn window(&self, state: State, now: Nanos) -> Window {
         let now = self.grid.locate(now);
         let left = self.end.ahead_of(now.tick, state);
@@ -86,19 +86,19 @@ impl FixedWindow {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn state(&self, window: Window) -> State {
         self.end.pack(window.end) | self.late.pack(window.late.into()) | self.used.pack(window.used)
     }
 
-    #[inline]
+    #[inline(always)]
     fn opening(&self, window: Window) -> u64 {
         window
             .end
             .saturating_sub(self.length + u64::from(window.late))
     }
 
-    #[inline]
+    #[inline(always)]
     fn is_open(&self, window: Window) -> bool {
         self.opening(window) <= window.now.tick
     }
@@ -132,12 +132,12 @@ impl Algorithm for FixedWindow {
         &self.bounds
     }
 
-    #[inline]
+    #[inline(always)]
     fn view(&self, state: State, _: &impl History, now: Nanos) -> Window {
         self.window(state, now)
     }
 
-    #[inline]
+    #[inline(always)]
     fn remaining(&self, window: Window) -> Remaining {
         let (permits, busy_until) = match (self.is_open(window), window.used) {
             (true, 0) => return Remaining::new(self.bounds.max_cost, Nanos::ZERO),

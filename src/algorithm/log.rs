@@ -46,7 +46,7 @@ pub(crate) struct Tail {
 
 impl Tail {
     /// The entry `age` places behind the newest.
-    #[inline]
+    #[inline(always)]
     fn entry(&self, history: &impl History, age: u64) -> Entry {
         match age {
             0 => self.newest,
@@ -120,14 +120,14 @@ impl Log {
     }
 
     /// The fields of the place and the expiry, whose widths follow the size of the ring.
-    #[inline]
+    #[inline(always)]
     fn fields(&self, places: u64) -> (Field, Field) {
         let place = self.count.then(places.saturating_sub(1));
         (place, place.then_rest())
     }
 
     /// The state for a newest entry, unless its count or its expiry does not fit.
-    #[inline]
+    #[inline(always)]
     fn state(&self, places: u64, base: u64, place: u64, batch: Batch) -> Option<State> {
         let ((place_field, expiry), offset) =
             (self.fields(places), batch.expiry.wrapping_sub(base));
@@ -142,13 +142,16 @@ impl Log {
         let place = place.unpack(state);
         let newest = Entry {
             expiry: history.base().wrapping_add(expiry.unpack(state)),
-            total: history.entry(place.wrapping_sub(1)).total.wrapping_add(self.count.unpack(state)),
+            total: history
+                .entry(place.wrapping_sub(1))
+                .total
+                .wrapping_add(self.count.unpack(state)),
         };
         (place, newest)
     }
 
     /// When permits that are used at `start` come back.
-    #[inline]
+    #[inline(always)]
     fn expiry_of(&self, start: Moment) -> u64 {
         start.tick + self.length + u64::from(start.inside || self.is_sliced)
     }
@@ -159,7 +162,7 @@ impl Log {
         expiry.saturating_sub(self.length + u64::from(self.is_sliced))
     }
 
-    #[inline]
+    #[inline(always)]
     fn remaining_of(&self, used: u64, last_expiry: u64, now: Moment) -> Remaining {
         // Nobody overtakes a reservation.
         let is_booked_ahead = last_expiry > self.expiry_of(now);
@@ -232,7 +235,7 @@ impl Algorithm for Log {
         tail
     }
 
-    #[inline]
+    #[inline(always)]
     fn remaining(&self, tail: Tail) -> Remaining {
         let used = tail.newest.total.wrapping_sub(tail.released);
         self.remaining_of(used, tail.newest.expiry, tail.now)
@@ -276,7 +279,8 @@ impl Algorithm for Log {
             self.state(places, base, tail.place, batch)
                 .map(Update::State)
         } else if places > 0 && has_expired(places - 2) {
-            self.state(places, base, tail.place + 1, batch).map(|state| Update::Append(state, tail.live))
+            self.state(places, base, tail.place + 1, batch)
+                .map(|state| Update::Append(state, tail.live))
         } else {
             None
         };
@@ -294,7 +298,11 @@ impl Algorithm for Log {
     fn append(&self, state: State, history: &impl History, live: u64) -> Option<Append> {
         let (place, entry) = self.newest(state, history);
         let cursor = (place + 1).wrapping_sub(live);
-        Some(Append { place, entry, cursor })
+        Some(Append {
+            place,
+            entry,
+            cursor,
+        })
     }
 
     fn usage(&self, state: State, history: &impl History, now: Nanos) -> Usage {

@@ -123,7 +123,12 @@ fn rebook(algorithm: &impl Algorithm, used: u64, now: Nanos) -> Usage {
             }
             Update::Grow(expiry) => Usage {
                 state: State::FRESH,
-                batches: [Batch { expiry, count: request.cost }].into_iter().collect(),
+                batches: [Batch {
+                    expiry,
+                    count: request.cost,
+                }]
+                .into_iter()
+                .collect(),
             },
         },
         _ => Usage::default(),

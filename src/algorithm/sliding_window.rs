@@ -52,7 +52,7 @@ impl SlidingWindow {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn counts(&self, state: State, now: Nanos) -> Counts {
         let now = self.grid.locate(now);
         let (ahead, current) = (
@@ -74,7 +74,7 @@ impl SlidingWindow {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn state(&self, counts: Counts) -> State {
         self.number.pack(counts.number)
             | self.previous.pack(counts.previous)
@@ -82,13 +82,13 @@ impl SlidingWindow {
     }
 
     /// Nanoseconds from now to the window's end: more than a period if it has yet to open.
-    #[inline]
+    #[inline(always)]
     fn left(&self, counts: Counts) -> u64 {
         (counts.number + 1) * self.bounds.period.0 - counts.now.time.0
     }
 
     /// What the previous window weighs when `left` of this one remains, rounded up.
-    #[inline]
+    #[inline(always)]
     fn weight(&self, previous: u64, left: u64) -> u64 {
         match previous.checked_mul(left) {
             Some(parts) => {
@@ -136,12 +136,12 @@ impl Algorithm for SlidingWindow {
         &self.bounds
     }
 
-    #[inline]
+    #[inline(always)]
     fn view(&self, state: State, _: &impl History, now: Nanos) -> Counts {
         self.counts(state, now)
     }
 
-    #[inline]
+    #[inline(always)]
     fn remaining(&self, counts: Counts) -> Remaining {
         let (left, period) = (self.left(counts), self.bounds.period.0);
         let permits = if left > period {

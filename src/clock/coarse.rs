@@ -37,4 +37,3 @@ impl Coarse {
         unreachable!("there is no coarse clock")
     }
 }
-

@@ -96,8 +96,14 @@ impl<S: Sources> Counter<S> {
     pub fn monotonic(&self) -> Nanos {
         let scaled = self.scaled_count();
         let anchored_at = self.anchored_at.load(Acquire);
-        let now = scaled.wrapping_add(self.offset.load(Acquire)).cast_unsigned();
-        if now.wrapping_sub(anchored_at) < SPAN { Nanos(now) } else { self.anchor() }
+        let now = scaled
+            .wrapping_add(self.offset.load(Acquire))
+            .cast_unsigned();
+        if now.wrapping_sub(anchored_at) < SPAN {
+            Nanos(now)
+        } else {
+            self.anchor()
+        }
     }
 
     #[inline(always)]
@@ -117,14 +123,21 @@ impl<S: Sources> Counter<S> {
         let by_counter = scaled.wrapping_add(offset);
         let span = SPAN.cast_signed();
         // A counter that was reset resumes above every reading that the last anchor can have given.
-        let at_least = if by_counter < anchored_at - span { anchored_at + span } else { anchored_at };
+        let at_least = if by_counter < anchored_at - span {
+            anchored_at + span
+        } else {
+            anchored_at
+        };
         let now = by_counter.max(by_os).max(at_least);
         self.offset.fetch_max(now.wrapping_sub(scaled), AcqRel);
 
         let (wall, os_again) = (self.sources.wall(), self.sources.monotonic() + lead);
         // These comparisons mean nothing if the thread stalled between its readings.
         if os_again - by_os.cast_unsigned() < WALL_TOLERANCE {
-            self.lead.fetch_max(lead + now.cast_unsigned().saturating_sub(os_again + SPAN / 10), Relaxed);
+            self.lead.fetch_max(
+                lead + now.cast_unsigned().saturating_sub(os_again + SPAN / 10),
+                Relaxed,
+            );
             let to_wall = wall.wrapping_sub(now.cast_unsigned());
             if to_wall.abs_diff(self.to_wall.load(Relaxed)) > WALL_TOLERANCE {
                 self.to_wall.store(to_wall, Relaxed);
@@ -191,7 +204,10 @@ mod tests {
     #[test]
     fn a_calibration_error_does_not_add_up() {
         for ppm in [-200, 0, 200] {
-            assert!(run(&counter(ppm), 100_000).abs_diff(100_000 * MS) < 5000, "{ppm}");
+            assert!(
+                run(&counter(ppm), 100_000).abs_diff(100_000 * MS) < 5000,
+                "{ppm}"
+            );
         }
     }
 
@@ -204,7 +220,10 @@ mod tests {
             counter.sources.count.set(count);
             let step = counter.monotonic().0.checked_sub(before.0).unwrap();
             assert!(step <= SPAN || count > 1 << 50, "{count}");
-            assert!(run(&counter, 100_000).abs_diff(100_000 * MS) < 2 * MS, "{count}");
+            assert!(
+                run(&counter, 100_000).abs_diff(100_000 * MS) < 2 * MS,
+                "{count}"
+            );
         }
     }
 

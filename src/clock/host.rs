@@ -34,15 +34,27 @@ mod tests {
             ("arch_sys_counter\n", "arch_sys_counter \n", true),
             ("kvm-clock\n", "kvm-clock tsc acpi_pm \n", true),
             ("xen\n", "xen tsc hpet acpi_pm \n", true),
-            (HYPER_V, "hyperv_clocksource_tsc_page tsc hyperv_clocksource_msr acpi_pm \n", true),
-            (HYPER_V, "hyperv_clocksource_tsc_page hyperv_clocksource_msr acpi_pm \n", false),
+            (
+                HYPER_V,
+                "hyperv_clocksource_tsc_page tsc hyperv_clocksource_msr acpi_pm \n",
+                true,
+            ),
+            (
+                HYPER_V,
+                "hyperv_clocksource_tsc_page hyperv_clocksource_msr acpi_pm \n",
+                false,
+            ),
             ("kvm-clock\n", "kvm-clock acpi_pm \n", false),
             ("kvm-clock\n", "kvm-clock tsc-early acpi_pm \n", false),
             ("hpet\n", "hpet acpi_pm \n", false),
             ("hpet\n", "hpet acpi_pm jiffies tsc \n", false),
             ("", "", false),
         ] {
-            assert_eq!(super::kernel_trusts_counter(current, available), is_trusted, "{current}{available}");
+            assert_eq!(
+                super::kernel_trusts_counter(current, available),
+                is_trusted,
+                "{current}{available}"
+            );
         }
     }
 }

@@ -8,7 +8,8 @@ use super::host::counter_is_trusted;
 use crate::time::Nanos;
 
 /// `None` on a host whose counter cannot be trusted.
-static COUNTER: LazyLock<Option<Counter<Hardware>>> = LazyLock::new(|| counter_is_trusted().then(Counter::calibrate));
+static COUNTER: LazyLock<Option<Counter<Hardware>>> =
+    LazyLock::new(|| counter_is_trusted().then(Counter::calibrate));
 
 /// A source of time for a limiter. Readings stop at 292 years after the clock's zero.
 ///
@@ -53,12 +54,19 @@ impl Clock {
     /// It costs what [`monotonic`](Self::monotonic) does, and follows a change to the system's
     /// time within 10 ms.
     pub fn wall() -> Self {
-        Self::real(Source::Wall, || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
+        Self::real(Source::Wall, || {
+            SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+        })
     }
 
-    fn real(on_counter: fn(&'static Counter<Hardware>) -> Source, ask_os: fn() -> Duration) -> Self {
+    fn real(
+        on_counter: fn(&'static Counter<Hardware>) -> Source,
+        ask_os: fn() -> Duration,
+    ) -> Self {
         Self {
-            source: COUNTER.as_ref().map_or_else(|| Source::Function(Arc::new(ask_os)), on_counter),
+            source: COUNTER
+                .as_ref()
+                .map_or_else(|| Source::Function(Arc::new(ask_os)), on_counter),
             is_real: true,
         }
     }
@@ -116,4 +124,3 @@ impl fmt::Debug for Clock {
         f.debug_struct("Clock").field("now", &self.now()).finish()
     }
 }
-

@@ -190,7 +190,19 @@ impl Configs {
         }
     }
 
+    /// As [`Self::current`], in a form that costs next to nothing until the policy is changed.
     #[inline(always)]
+    pub(super) fn current_in<'a>(&'a self, loaded: &'a mut Option<Loaded<Config>>) -> &'a Config {
+        if self.changes.load(Acquire) == 0 {
+            return &self.first;
+        }
+        loaded
+            .insert(self.latest.load())
+            .as_deref()
+            .unwrap_or(&self.first)
+    }
+
+    #[inline]
     pub fn current(&self) -> Current<'_> {
         match self.changes.load(Acquire) {
             0 => Current::First(&self.first),

@@ -8,7 +8,9 @@ use super::cell::Cell;
 use super::config::Config;
 use super::heap::HeapState;
 use super::word::{Next, Packed, Word};
-use crate::algorithm::{Algorithm, History, NoHistory, Remaining, Request, Rule, State, Update, Verdict, dispatch};
+use crate::algorithm::{
+    Algorithm, History, NoHistory, Remaining, Request, Rule, State, Update, Verdict, dispatch,
+};
 use crate::decision::{Decision, Grant, Intent};
 use crate::policy::Policy;
 use crate::time::Nanos;
@@ -49,35 +51,92 @@ struct Judgement {
 impl Cell<'_> {
     /// Tries once, for a state that is in the cell's own word and under the default policy.
     #[inline(always)]
-    pub fn try_in_word(self, request: Request, intent: Intent, otherwise: impl FnOnce(Miss) -> Decision) -> Decision {
-        let default = self.shared.configs.current();
-        Call { cell: self, default: &default, heap: None, request, intent }.try_once(&NoHistory, otherwise)
+    pub fn try_in_word(
+        self,
+        request: Request,
+        intent: Intent,
+        otherwise: impl FnOnce(Miss) -> Decision,
+    ) -> Decision {
+        let loaded = &mut None;
+        let default = self.shared.configs.current_in(loaded);
+        Call {
+            cell: self,
+            default,
+            heap: None,
+            request,
+            intent,
+        }
+        .try_once(&NoHistory, otherwise)
     }
 
     /// Goes on after [`Self::try_in_word`] has missed, until there is an answer or it is declined.
     #[inline(always)]
-    pub fn retry_in_word(self, lost_at: Option<Nanos>, request: Request, intent: Intent, otherwise: impl FnOnce() -> Decision) -> Decision {
+    pub fn retry_in_word(
+        self,
+        lost_at: Option<Nanos>,
+        request: Request,
+        intent: Intent,
+        otherwise: impl FnOnce() -> Decision,
+    ) -> Decision {
         let default = self.shared.configs.current();
-        Call { cell: self, default: &default, heap: None, request, intent }.retry(&NoHistory, lost_at, otherwise)
+        Call {
+            cell: self,
+            default: &default,
+            heap: None,
+            request,
+            intent,
+        }
+        .retry(&NoHistory, lost_at, otherwise)
     }
 
     /// Decides for a state that is on the heap, under `own` if that is given.
     #[inline(always)]
-    pub fn decide_on_heap(self, own: Option<&Policy>, request: Request, intent: Intent, otherwise: impl FnOnce() -> Decision) -> Decision {
-        let (default, sealed) = (self.shared.configs.current(), self.word.load());
-        let Some(loaded) = self.shared.heaps.get(self.index).map(|pointer| pointer.load()) else {
+    pub fn decide_on_heap(
+        self,
+        own: Option<&Policy>,
+        request: Request,
+        intent: Intent,
+        otherwise: impl FnOnce() -> Decision,
+    ) -> Decision {
+        let config = &mut None;
+        let (default, sealed) = (self.shared.configs.current_in(config), self.word.load());
+        let Some(loaded) = self
+            .shared
+            .heaps
+            .get(self.index)
+            .map(|pointer| pointer.load())
+        else {
             return otherwise();
         };
         let Some(heap) = loaded.as_deref().filter(|heap| {
-            heap.origin == sealed && self.word.load() == sealed && heap.config.decides_for(own, &default)
+            heap.origin == sealed
+                && self.word.load() == sealed
+                && heap.config.decides_for(own, default)
         }) else {
             return otherwise();
         };
-        let default: &Config = &default;
-        Call { cell: self, default, heap: Some(heap), request, intent }.try_once(&heap.ring, #[inline(always)] move |miss| match miss {
-            Miss::Declined => otherwise(),
-            _ => Call { cell: self, default, heap: Some(heap), request, intent }.retry_on_heap(heap, otherwise),
-        })
+        Call {
+            cell: self,
+            default,
+            heap: Some(heap),
+            request,
+            intent,
+        }
+        .try_once(
+            &heap.ring,
+            #[inline(always)]
+            move |miss| match miss {
+                Miss::Declined => otherwise(),
+                _ => Call {
+                    cell: self,
+                    default,
+                    heap: Some(heap),
+                    request,
+                    intent,
+                }
+                .retry_on_heap(heap, otherwise),
+            },
+        )
     }
 }
 
@@ -98,7 +157,8 @@ impl<'a> Call<'a> {
     fn state(&self, seen: Packed) -> Option<State> {
         let mask = self.config().mask.for_key(self.cell.key);
         let is_current = self.cell.is_tenant() && self.cell.shared.configs.is_latest(self.default);
-        (seen.is_plain(mask) && is_current && (self.heap.is_some() || self.default.is_metered)).then(|| seen.state(mask))
+        (seen.is_plain(mask) && is_current && (self.heap.is_some() || self.default.is_metered))
+            .then(|| seen.state(mask))
     }
 
     /// A word of its own is read in one go. A ring or a slot's key takes more loads, which agree
@@ -113,12 +173,18 @@ impl<'a> Call<'a> {
     fn next(&self, algorithm: &impl Algorithm, seen: Packed, verdict: Verdict) -> Next<bool> {
         let mask = self.config().mask.for_key(self.cell.key);
         let (Verdict::Book { update, .. }, Intent::Take) = (verdict, self.intent) else {
-            return if self.is_intact(seen) { Next::Return(true) } else { Next::Reload };
+            return if self.is_intact(seen) {
+                Next::Return(true)
+            } else {
+                Next::Reload
+            };
         };
         let state = match (update, self.heap) {
             (Update::State(state), _) => state,
             (Update::Append(state, live), Some(HeapState { ring, .. })) => {
-                if !ring.append(algorithm.append(seen.state(mask), ring, live), || self.is_intact(seen)) {
+                if !ring.append(algorithm.append(seen.state(mask), ring, live), || {
+                    self.is_intact(seen)
+                }) {
                     return Next::Reload;
                 }
                 state
@@ -129,15 +195,29 @@ impl<'a> Call<'a> {
     }
 
     #[inline(always)]
-    fn answer(&self, Judgement { state, now, verdict }: Judgement) -> Decision {
-        let receipt = self.cell.shared.receipt(self.cell.key, self.config(), state, now);
+    fn answer(
+        &self,
+        Judgement {
+            state,
+            now,
+            verdict,
+        }: Judgement,
+    ) -> Decision {
+        let receipt = self
+            .cell
+            .shared
+            .receipt(self.cell.key, self.config(), state, now);
         Grant::from_verdict(verdict, self.request.cost, self.intent, receipt)
     }
 
     /// The first turn of the loop. It stands apart because a loop makes the compiler load all the
     /// rule's parameters ahead, and then spill them.
     #[inline(always)]
-    fn try_once(self, history: &impl History, otherwise: impl FnOnce(Miss) -> Decision) -> Decision {
+    fn try_once(
+        self,
+        history: &impl History,
+        otherwise: impl FnOnce(Miss) -> Decision,
+    ) -> Decision {
         let seen = self.word().load();
         let Some(state) = self.state(seen) else {
             return otherwise(Miss::Declined);
@@ -165,8 +245,17 @@ impl<'a> Call<'a> {
     }
 
     #[inline(always)]
-    fn retry(self, history: &impl History, mut last_reading: Option<Nanos>, otherwise: impl FnOnce() -> Decision) -> Decision {
-        let mut last = Judgement { state: State::FRESH, now: Nanos::ZERO, verdict: (Verdict::Free, Remaining::NONE) };
+    fn retry(
+        self,
+        history: &impl History,
+        mut last_reading: Option<Nanos>,
+        otherwise: impl FnOnce() -> Decision,
+    ) -> Decision {
+        let mut last = Judgement {
+            state: State::FRESH,
+            now: Nanos::ZERO,
+            verdict: (Verdict::Free, Remaining::NONE),
+        };
         dispatch!(&self.config().rule, algorithm => {
             let is_decided = self.word().update(self.word().load(), #[inline(always)] |seen| {
                 let Some(state) = self.state(seen) else {

@@ -103,7 +103,7 @@ impl Ring {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn at(&self, place: u64) -> Option<&[AtomicU64; 2]> {
         self.entries
             .get(place as usize & self.entries.len().wrapping_sub(1))
@@ -116,7 +116,9 @@ impl Ring {
     /// `is_intact`, which shows that the ring was not overwritten meanwhile.
     #[inline]
     pub fn append(&self, append: Option<Append>, is_intact: impl FnOnce() -> bool) -> bool {
-        let Some((append, [expiry, total])) = append.and_then(|append| Some((append, self.at(append.place)?))) else {
+        let Some((append, [expiry, total])) =
+            append.and_then(|append| Some((append, self.at(append.place)?)))
+        else {
             return false;
         };
         if !is_intact() {
@@ -135,7 +137,7 @@ impl History for Ring {
         self.entries.len() as u64
     }
 
-    #[inline]
+    #[inline(always)]
     fn entry(&self, place: u64) -> Entry {
         self.at(place)
             .map_or_else(Entry::default, |[expiry, total]| Entry {

@@ -8,7 +8,8 @@ use super::ring::Ring;
 use super::shared::Shared;
 use super::word::{Mask, Packed, Word};
 use crate::algorithm::{
-    Algorithm, Batch, PeriodChange, Remaining, Request, Rule, State, Update, Usage, Verdict, dispatch,
+    Algorithm, Batch, PeriodChange, Remaining, Request, Rule, State, Update, Usage, Verdict,
+    dispatch,
 };
 use crate::decision::{Decision, Grant, Intent};
 use crate::time::Nanos;
@@ -210,7 +211,9 @@ impl<'a> Snapshot<'a> {
             Intent::Take => self.book(judged.0, request.cost),
             Intent::Peek => Step::Return(()),
         };
-        let receipt = self.shared.receipt(self.key, self.config, self.state, self.now);
+        let receipt = self
+            .shared
+            .receipt(self.key, self.config, self.state, self.now);
         step.map(|()| Grant::from_verdict(judged, request.cost, intent, receipt))
     }
 
@@ -224,9 +227,18 @@ impl<'a> Snapshot<'a> {
             Update::State(state) => self.set_state(state),
             Update::Append(state, live) => {
                 let append = dispatch!(self.rule(), algorithm => algorithm.append(self.state, self.ring(), live));
-                if self.ring().append(append, || self.is_intact()) { self.set_state(state) } else { Step::Retry }
+                if self.ring().append(append, || self.is_intact()) {
+                    self.set_state(state)
+                } else {
+                    Step::Retry
+                }
             }
-            Update::Grow(expiry) => self.edit(|usage| usage.batches.push(Batch { expiry, count: cost })),
+            Update::Grow(expiry) => self.edit(|usage| {
+                usage.batches.push(Batch {
+                    expiry,
+                    count: cost,
+                })
+            }),
         }
     }
 

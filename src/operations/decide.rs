@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::handle::{Handle, Place};
 use super::held::{conclude, decide_held, drop_finished_hold};
-use crate::algorithm::Request;
-use crate::decision::{Decision, Denied, Grant, Intent};
+use crate::algorithm::{Remaining, Request};
+use crate::decision::{Decision, Denied, Grant, Intent, Receipt};
 use crate::engine::{Cell, Miss, Shared, Snapshot, Step};
 use crate::policy::Policy;
 use crate::sync::AtomicU64;
@@ -123,17 +123,71 @@ impl<'a> Target<'a> for (&'a Table, u64) {
 #[inline(always)]
 fn decide_in_word<'a>(target: impl Target<'a>, request: Request, intent: Intent) -> Decision {
     let Some(cell) = target.cell() else {
-        return decide_any(target.place(), None, request, intent);
+        return by_fields(decide_any(target.place(), None, request, intent));
     };
-    cell.try_in_word(request, intent, #[inline(always)] move |miss| match miss {
-        Miss::Declined => decide_on_heap(target, None, request, intent),
-        Miss::Lost(now) => retry_in_word(target, Some(now), request, intent),
-        Miss::Stale => retry_in_word(target, None, request, intent),
-    })
+    cell.try_in_word(
+        request,
+        intent,
+        #[inline(always)]
+        move |miss| {
+            by_fields(match miss {
+                Miss::Declined => decide_on_heap(target, None, request, intent),
+                Miss::Lost(now) => retry_in_word(target, Some(now), request, intent),
+                Miss::Stale => retry_in_word(target, None, request, intent),
+            })
+        },
+    )
+}
+
+/// Copies a slower path's answer field by field. If that path wrote straight into the caller's
+/// answer, the answer would have to live in memory, and the fast path would fill in all of it.
+#[inline(always)]
+fn by_fields(decision: Decision) -> Decision {
+    let copy = |remaining: Remaining| Remaining::new(remaining.permits, remaining.reset_after);
+    match decision {
+        Ok(Grant {
+            cost,
+            delay,
+            remaining,
+            receipt:
+                Receipt {
+                    owner,
+                    decided,
+                    before,
+                    resets,
+                    layout,
+                },
+        }) => Ok(Grant {
+            cost,
+            delay,
+            remaining: copy(remaining),
+            receipt: Receipt {
+                owner,
+                decided,
+                before,
+                resets,
+                layout,
+            },
+        }),
+        Err(Denied {
+            reason,
+            wait,
+            remaining,
+        }) => Err(Denied {
+            reason,
+            wait,
+            remaining: copy(remaining),
+        }),
+    }
 }
 
 #[inline(never)]
-fn retry_in_word<'a>(target: impl Target<'a>, lost_at: Option<Nanos>, request: Request, intent: Intent) -> Decision {
+fn retry_in_word<'a>(
+    target: impl Target<'a>,
+    lost_at: Option<Nanos>,
+    request: Request,
+    intent: Intent,
+) -> Decision {
     let any = move || decide_any(target.place(), None, request, intent);
     match target.cell() {
         Some(cell) => cell.retry_in_word(lost_at, request, intent, any),
@@ -142,7 +196,12 @@ fn retry_in_word<'a>(target: impl Target<'a>, lost_at: Option<Nanos>, request: R
 }
 
 #[inline(never)]
-fn decide_on_heap<'a>(target: impl Target<'a>, policy: Option<&Policy>, request: Request, intent: Intent) -> Decision {
+fn decide_on_heap<'a>(
+    target: impl Target<'a>,
+    policy: Option<&Policy>,
+    request: Request,
+    intent: Intent,
+) -> Decision {
     let any = move || decide_any(target.place(), policy, request, intent);
     match target.cell() {
         Some(cell) => cell.decide_on_heap(policy, request, intent, any),
@@ -152,9 +211,21 @@ fn decide_on_heap<'a>(target: impl Target<'a>, policy: Option<&Policy>, request:
 
 /// Any decision at all, and so every one that the fast paths decline.
 #[inline(never)]
-fn decide_any(place: Place<'_>, policy: Option<&Policy>, request: Request, intent: Intent) -> Decision {
-    let handle = Handle { place, policy: policy.copied() };
-    let moves_key = if request.cost == 0 { Intent::Peek } else { intent };
+fn decide_any(
+    place: Place<'_>,
+    policy: Option<&Policy>,
+    request: Request,
+    intent: Intent,
+) -> Decision {
+    let handle = Handle {
+        place,
+        policy: policy.copied(),
+    };
+    let moves_key = if request.cost == 0 {
+        Intent::Peek
+    } else {
+        intent
+    };
     handle.update_under_policy(moves_key, |snapshot| {
         let policy = handle.policy_at(snapshot);
         if !snapshot.is_held() {

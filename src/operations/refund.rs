@@ -144,8 +144,7 @@ impl Handle<'_> {
                 return snapshot.set_state(state).map(|()| (excess, bounds));
             }
             let cost = excess.min(snapshot.remaining().permits);
-            snapshot.take(cost)
-                .map(|()| (cost, bounds))
+            snapshot.take(cost).map(|()| (cost, bounds))
         });
         let left = excess - taken;
         if let Some(skipped) = (left / bounds.max_cost).checked_sub(1) {
