@@ -103,6 +103,11 @@ impl Ring {
         }
     }
 
+    /// Whether a new ring for that many entries would give the budget most of this one back.
+    pub fn is_oversized_for(&self, entries: u64) -> bool {
+        self.budget.is_some() && entries < self.places() / 8
+    }
+
     #[inline(always)]
     fn at(&self, place: u64) -> Option<&[AtomicU64; 2]> {
         self.entries

@@ -167,6 +167,13 @@ impl<'a> Snapshot<'a> {
         self.heap.is_some()
     }
 
+    /// Whether the ring is far larger than the permits in use can fill.
+    pub fn has_oversized_ring(&self, remaining: Remaining) -> bool {
+        // A spent limit may hold more than its amount, in reservations or from an earlier policy.
+        let used = self.rule().bounds().max_cost - remaining.permits;
+        remaining.permits > 0 && self.ring().is_oversized_for(used)
+    }
+
     /// Whether the limit is under a default config that has been replaced.
     #[inline]
     pub fn is_outdated(&self) -> bool {

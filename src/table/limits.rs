@@ -15,6 +15,8 @@ use crate::time::Nanos;
 
 /// How many slots a call looks at for idle histories, while the budget for them is short.
 const SLOTS_TO_SWEEP: u64 = 16;
+/// How many stretches of that many slots it goes through, if it finds no history at all.
+const STRETCHES_TO_SWEEP: usize = 32;
 
 pub(crate) struct Table {
     pub shared: Shared,
@@ -246,21 +248,33 @@ impl Table {
         })
     }
 
-    /// Frees the histories of a few idle keys, so that the budget goes to keys that need it.
+    /// Frees the histories of a few idle keys, and shrinks those that are mostly empty, so that
+    /// the budget goes to keys that need it.
     #[cold]
     fn free_idle_histories(&self) {
-        let (first, now) = (
-            self.sweep_hand.fetch_add(SLOTS_TO_SWEEP, Relaxed),
-            self.shared.clock.read(),
-        );
-        for turn in first..first + SLOTS_TO_SWEEP {
-            let slot = self.slots.slot((turn % self.slots.len() as u64) as usize);
-            let is_idle = |cell: Cell<'_>| {
-                cell.update_at(|_| now, |key| Step::Return(key.remaining().is_idle()))
-            };
-            if slot.word.load().is_sealed() && self.tenant_of(slot).and_then(is_idle) == Some(true)
-            {
-                drop(self.evict(slot, now, 0.0));
+        let now = self.shared.clock.read();
+        let shrink = |key: &Snapshot<'_>| match key.remaining() {
+            remaining if remaining.is_idle() => Step::Return(true),
+            remaining if key.has_oversized_ring(remaining) => key.edit(|_| false),
+            _ => Step::Return(false),
+        };
+        // A sparse table has long stretches with no history, which are quick to pass over.
+        for _ in 0..STRETCHES_TO_SWEEP {
+            let first = self.sweep_hand.fetch_add(SLOTS_TO_SWEEP, Relaxed);
+            let mut has_found = false;
+            for turn in first..first + SLOTS_TO_SWEEP {
+                let slot = self.slots.slot((turn % self.slots.len() as u64) as usize);
+                if slot.word.load().is_sealed()
+                    && let Some(cell) = self.tenant_of(slot)
+                {
+                    has_found = true;
+                    if cell.update(shrink) == Some(true) {
+                        drop(self.evict(slot, now, 0.0));
+                    }
+                }
+            }
+            if has_found {
+                return;
             }
         }
     }
