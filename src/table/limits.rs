@@ -206,7 +206,13 @@ impl Table {
             }
         };
         let evict = |victim: &Snapshot<'_>| {
-            let usage = victim.usage();
+            let floor = || {
+                self.floors
+                    .start(&self.shared, victim.key, victim.config, victim.now)
+            };
+            let usage = victim
+                .rule()
+                .left_on_eviction(victim.usage(), floor, victim.now);
             let is_idle = victim.rule().remaining_after(&usage, victim.now).is_idle();
             if !is_idle {
                 let harm = self.harm(victim, &usage);
