@@ -1,78 +1,110 @@
-//! A client of a language model that stays under requests and tokens a minute. It estimates each
-//! call, settles for the true count, and obeys a 429. The upstream and the time are simulated.
+//! A client of a language model that keeps eight calls in flight, and stays under its requests and
+//! tokens a minute. It estimates each call, settles for the true count, and obeys a 429. The
+//! upstream and the time are simulated.
 //!
 //!     cargo run --example llm_client
 
 use std::error::Error;
 use std::time::Duration;
 
-use tickgate::{Limiter, ManualClock, all};
+use fastrand::Rng;
+use tickgate::{Grant, Limiter, ManualClock, Policy, Rate, all};
 
+const IN_FLIGHT: usize = 8;
+const TOKENS_A_MINUTE: u64 = 100_000;
 const MAX_ANSWER: u64 = 2000;
+const MINUTES: u64 = 60;
 
 enum Reply {
-    Answer { tokens: u64, tokens_left: u64 },
+    Answer { tokens: u64 },
     TooManyRequests { retry_after: Duration },
 }
 
-/// Its limit is lower than the client was told, as if a colleague shared the account.
-fn upstream(quota: &Limiter, prompt: u64) -> Reply {
-    let tokens = prompt + prompt * 7 % MAX_ANSWER;
-    match quota.try_acquire(tokens) {
-        Ok(grant) => Reply::Answer {
-            tokens,
-            tokens_left: grant.remaining(),
-        },
-        Err(denied) => Reply::TooManyRequests {
-            retry_after: denied.retry_after().unwrap_or(Duration::MAX),
-        },
+struct Call {
+    estimate: Grant,
+    ends_at: Duration,
+    reply: Reply,
+}
+
+/// The reply to a prompt, and how long it takes. One call in 200 finds the upstream overloaded.
+fn upstream(rng: &mut Rng, prompt: u64) -> (Reply, Duration) {
+    if rng.u8(..200) == 0 {
+        let retry_after = Duration::from_secs(2);
+        return (
+            Reply::TooManyRequests { retry_after },
+            Duration::from_millis(100),
+        );
     }
+    let answer = rng.u64(50..=MAX_ANSWER);
+    let tokens = prompt + answer;
+    (
+        Reply::Answer { tokens },
+        Duration::from_millis(500 + 8 * answer),
+    )
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let time = ManualClock::new();
-    let quota = Limiter::with_clock("aligned_window 12000/min".parse()?, time.clock());
-    let requests = Limiter::with_clock("sliding_log 10/min".parse()?, time.clock());
-    let tokens = Limiter::with_clock("20000/min".parse()?, time.clock());
+    let (time, mut rng) = (ManualClock::new(), Rng::with_seed(1));
+    let requests = Limiter::with_clock("sliding_log 60/min".parse()?, time.clock());
+    let policy = Policy::token_bucket(Rate::per_minute(TOKENS_A_MINUTE), TOKENS_A_MINUTE / 5)?;
+    let tokens = Limiter::with_clock(policy, time.clock());
 
-    let mut prompts = [900, 3100, 450, 2700, 1800, 3900, 600, 2200, 1500].as_slice();
-    while let [prompt, rest @ ..] = prompts {
-        print!("{:>5.1} s  ", time.now().as_secs_f64());
-        let estimate = prompt + MAX_ANSWER;
-        let [_, held] = match all([requests.charge(1), tokens.charge(estimate)]).try_acquire() {
-            Ok(grants) => grants,
-            Err(refused) => {
-                // A real client would call `acquire` or `acquire_blocking` instead.
-                let wait = refused.retry_after().ok_or(refused)?;
-                println!(
-                    "waiting {wait:.1?} for {}",
-                    ["requests", "tokens"][refused.index()]
-                );
-                time.advance(wait);
-                continue;
+    let mut calls: Vec<Call> = Vec::new();
+    let mut prompt = rng.u64(200..4000);
+    let (mut estimated, mut used, mut most_in_flight) = (0, 0, 0);
+    let end = Duration::from_secs(60 * MINUTES);
+    while time.now() < end {
+        // Start calls until eight are in flight or a limit refuses. A real client would run eight
+        // tasks that each call `acquire` instead.
+        let mut wake_at = end;
+        while calls.len() < IN_FLIGHT {
+            match all([requests.charge(1), tokens.charge(prompt + MAX_ANSWER)]).try_acquire() {
+                Ok([_, estimate]) => {
+                    let (reply, latency) = upstream(&mut rng, prompt);
+                    let ends_at = time.now() + latency;
+                    calls.push(Call {
+                        estimate,
+                        ends_at,
+                        reply,
+                    });
+                    prompt = rng.u64(200..4000);
+                }
+                Err(refused) => {
+                    wake_at = time.now() + refused.retry_after().ok_or(refused)?;
+                    break;
+                }
             }
-        };
-        time.advance(Duration::from_secs(1));
-        match upstream(&quota, *prompt) {
-            Reply::Answer {
-                tokens: used,
-                tokens_left,
-            } => {
-                // In this order, because lowering ends the refunds of earlier grants.
-                tokens.settle(held, used);
-                tokens.lower_to(tokens_left);
-                println!(
-                    "estimated {estimate}, used {used}, {} left",
-                    tokens.available()
-                );
-                prompts = rest;
-            }
-            Reply::TooManyRequests { retry_after } => {
-                tokens.refund(held);
-                requests.pause_for(retry_after);
-                println!("429; pausing for {retry_after:.1?}");
+        }
+        most_in_flight = most_in_flight.max(calls.len());
+
+        time.set(
+            calls
+                .iter()
+                .map(|call| call.ends_at)
+                .fold(wake_at, Duration::min),
+        );
+        for call in calls.extract_if(.., |call| call.ends_at <= time.now()) {
+            match call.reply {
+                Reply::Answer { tokens: true_cost } => {
+                    estimated += call.estimate.cost();
+                    used += true_cost;
+                    tokens.settle(call.estimate, true_cost);
+                }
+                Reply::TooManyRequests { retry_after } => {
+                    println!(
+                        "{:>6.1} s  429; pausing for {retry_after:?}",
+                        time.now().as_secs_f64()
+                    );
+                    tokens.refund(call.estimate);
+                    requests.pause_for(retry_after);
+                }
             }
         }
     }
+
+    let share = 100.0 * used as f64 / (TOKENS_A_MINUTE * MINUTES) as f64;
+    println!("{MINUTES} minutes, with up to {most_in_flight} calls in flight");
+    println!("estimated {estimated} tokens and used {used}, which is {share:.1}% of the limit");
+    assert!(share >= 95.0, "settling gives back what was overestimated");
     Ok(())
 }
