@@ -119,8 +119,14 @@ impl Floors {
     pub fn raised_by(&self, victim: &Snapshot<'_>, usage: &Usage) -> Option<Usage> {
         let merge = |floor: &Usage| victim.rule().merge(floor, usage, victim.now);
         if victim.config.number.is_some() {
-            return self.default_floor(victim.shared, victim.key, victim.now, |_, floor| {
-                merge(&floor)
+            return self.default_floor(victim.shared, victim.key, victim.now, |config, floor| {
+                // A floor that has moved to a newer config cannot be read by the victim's rule,
+                // and might seem to cover it.
+                if config.number == victim.config.number {
+                    merge(&floor)
+                } else {
+                    Some(usage.clone())
+                }
             });
         }
         let floors = self
