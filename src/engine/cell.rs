@@ -103,7 +103,7 @@ impl Cell<'_> {
             #[inline(always)]
             |seen| {
                 // These are checked after the word was loaded, so they held for that value.
-                if seen.is_claimed() || !self.is_tenant() {
+                if seen.is_claimed() || !self.is_tenant(seen) {
                     return Next::Return(Err(Interrupted::Evicted));
                 }
                 let has_moved =
@@ -141,10 +141,12 @@ impl Cell<'_> {
         )
     }
 
+    /// Whether `seen` is the key's word. A vacant word is nobody's, even if the key's fingerprint
+    /// has been written since it was loaded.
     #[inline]
-    pub(super) fn is_tenant(self) -> bool {
+    pub(super) fn is_tenant(self, seen: Packed) -> bool {
         self.tenant
-            .is_none_or(|tenant| tenant.load(Acquire) == self.key)
+            .is_none_or(|tenant| seen != Packed::VACANT && tenant.load(Acquire) == self.key)
     }
 
     /// The heap state that continues `sealed`, which is kept alive in `loaded`.
@@ -178,7 +180,7 @@ impl Cell<'_> {
         default: &Arc<Config>,
         leftover: Option<&HeapState>,
     ) -> Interrupted {
-        if !self.is_tenant() {
+        if !self.is_tenant(sealed) {
             return Interrupted::Evicted;
         }
         if self.word.load() == sealed && self.shared.configs.is_current(default) {

@@ -156,7 +156,7 @@ impl<'a> Call<'a> {
     #[inline(always)]
     fn state(&self, seen: Packed) -> Option<State> {
         let mask = self.config().mask.for_key(self.cell.key);
-        let is_current = self.cell.is_tenant() && self.cell.shared.configs.is_latest(self.default);
+        let is_current = self.cell.is_tenant(seen) && self.cell.shared.configs.is_latest(self.default);
         (seen.is_plain(mask) && is_current && (self.heap.is_some() || self.default.is_metered))
             .then(|| seen.state(mask))
     }
