@@ -225,14 +225,16 @@ impl Cell<'_> {
     /// word that makes `initial` the new key's state.
     #[inline]
     pub fn install(self, initial: Initial) -> Packed {
+        if let Some(pointer) = self.shared.heaps.get(self.index)
+            && let Some(leftover) = &*pointer.load()
+        {
+            // A revoked claim leaves a state that was never published. A call that has loaded it
+            // must not charge it if the key returns here with the same first word.
+            Word(&leftover.word).store(Packed::CLAIMED);
+            pointer.store(None);
+        }
         match initial {
-            Initial::Word(word) => {
-                let pointer = self.shared.heaps.get(self.index);
-                pointer
-                    .filter(|pointer| pointer.load().is_some())
-                    .inspect(|pointer| pointer.store(None));
-                word
-            }
+            Initial::Word(word) => word,
             Initial::Heap(heap) => {
                 let origin = heap.origin;
                 self.shared
