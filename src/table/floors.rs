@@ -81,23 +81,39 @@ impl Floors {
         floor.expect("a floor is never evicted")
     }
 
-    /// What a key that has no slot starts from, under `config`.
+    /// What a key that has no slot starts from under `config`, and the time that this holds for.
+    ///
+    /// The floors are loaded as of `earlier`, and only then is the clock read. A floor drops what
+    /// has expired, so a reading from before it was loaded could find too little used.
     #[inline]
-    pub fn start(&self, shared: &Shared, key: u64, config: &Config, now: Nanos) -> Usage {
+    pub fn start(
+        &self,
+        shared: &Shared,
+        key: u64,
+        config: &Config,
+        earlier: Nanos,
+        read_clock: impl FnOnce() -> Nanos,
+    ) -> (Usage, Nanos) {
         let number = self.number(key);
-        let mut start = match Word(&self.words[number]).load() {
-            Packed::VACANT => Usage::default(),
-            _ => self.default_floor(shared, key, now, |from, usage| {
-                from.migrate(config, &usage, now)
+        // The floor's config is kept only if its rule differs, to spare the reference count.
+        let (from, mut start) = match Word(&self.words[number]).load() {
+            Packed::VACANT => (None, Usage::default()),
+            _ => self.default_floor(shared, key, earlier, |from, usage| {
+                ((!from.is_same_rule(config)).then(|| from.clone()), usage)
             }),
         };
-        if let Some(own) = self.own.get(number) {
-            for (from, usage) in own.load().iter().flat_map(|floors| floors.iter()) {
+        let own = self.own.get(number).map(ArcSwapOption::load);
+        let now = read_clock();
+        if let Some(from) = from {
+            start = from.migrate(config, &start, now);
+        }
+        if let Some(own) = own.as_ref().and_then(|own| own.as_ref()) {
+            for (from, usage) in own.iter() {
                 let usage = from.migrate(config, usage, now);
                 start = config.rule.merge(&start, &usage, now).unwrap_or(start);
             }
         }
-        start
+        (start, now)
     }
 
     /// The policy of the key's floor that lasts longest, unless that is the default policy's.

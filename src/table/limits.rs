@@ -108,7 +108,11 @@ impl Table {
         operation: &mut impl FnMut(&Snapshot<'_>) -> Step<T>,
     ) -> Option<T> {
         let now = self.shared.clock.read();
-        if let (outcome, None) = self.run_on_floor(key, policy, now, operation)? {
+        let read_clock = || self.shared.clock.read();
+        // The floor may be newer than `now`, so that reading only tells whether a slot is needed.
+        if let (_, None) = self.run_on_floor(key, policy, now, || now, operation)?
+            && let (outcome, None) = self.run_on_floor(key, policy, now, read_clock, operation)?
+        {
             return Some(outcome);
         }
         let claim = self.claim(key, now)?;
@@ -117,8 +121,7 @@ impl Table {
             return None;
         }
         // The key may have come and been evicted since the first look, so look at its floor again.
-        let (outcome, initial) =
-            self.run_on_floor(key, policy, self.shared.clock.read(), operation)?;
+        let (outcome, initial) = self.run_on_floor(key, policy, now, read_clock, operation)?;
         let Some(initial) = initial else {
             return Some(outcome);
         };
@@ -131,14 +134,17 @@ impl Table {
         &self,
         key: u64,
         policy: Option<Policy>,
-        now: Nanos,
+        earlier: Nanos,
+        read_clock: impl FnOnce() -> Nanos,
         operation: &mut impl FnMut(&Snapshot<'_>) -> Step<T>,
     ) -> Option<(T, Option<Initial>)> {
         let default = self.shared.configs.current();
         let policy = policy.filter(|&policy| policy.rate().is_some() && default.accepts(policy));
         let own = policy.map(|policy| self.shared.configs.own(policy, default.widest));
         let config: &Arc<Config> = own.as_ref().unwrap_or(&default);
-        let usage = self.floors.start(&self.shared, key, config, now);
+        let (usage, now) = self
+            .floors
+            .start(&self.shared, key, config, earlier, read_clock);
         match Snapshot::detached(&self.shared, key, (&default, config), usage, now, operation) {
             Step::Return(outcome) => Some(outcome),
             _ => None,
