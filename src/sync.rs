@@ -21,9 +21,8 @@ pub(crate) use {
     loom::{
         sync::atomic::{AtomicU64, fence},
         sync::{Mutex, MutexGuard},
-        thread,
     },
-    stand_ins::{ArcSwapOption, ThreadLocal, park_timeout},
+    stand_ins::{ArcSwapOption, ThreadLocal, thread, thread::park_timeout},
 };
 
 /// What [`ArcSwapOption::load`] returns.

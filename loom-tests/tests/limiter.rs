@@ -6,13 +6,8 @@ use std::time::Duration;
 
 use support::Op::{Advance, Reserve, Take};
 use support::model::{Model, Shape};
-use support::{Answer, Race, Time, answer, every_algorithm};
-use tickgate_loom::{Clock, Limiter, Policy};
-
-fn shipped(policy: Policy, time: Time) -> impl Fn(u64, Duration) -> Answer {
-    let limiter = Limiter::with_clock(policy, time.clock());
-    move |cost, max_wait| answer(limiter.reserve(cost, max_wait))
-}
+use support::{Race, Time, answer, every_algorithm, shipped};
+use tickgate_loom::{Clock, Limiter};
 
 fn on_every_algorithm(race: Race) {
     for model in every_algorithm(2) {

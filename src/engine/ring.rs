@@ -7,7 +7,11 @@ use crate::algorithm::{Append, Batch, Entry, History, coarsen};
 use crate::sync::AtomicU64;
 
 /// A ring of up to this many places is always allowed, and is not counted against the budget.
-const FREE_PLACES: usize = if cfg!(tickgate_loom) { 4 } else { 16 };
+const FREE_PLACES: usize = if cfg!(any(test, tickgate_loom)) {
+    4
+} else {
+    16
+};
 const DEFAULT_BUDGET: u64 = 256 << 20;
 
 /// The bytes that one limiter's larger rings may take. These are only counts, and order nothing.

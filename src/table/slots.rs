@@ -11,10 +11,16 @@ use crate::engine::{Packed, Word};
 use crate::error::{Error, ErrorKind, bail};
 use crate::sync::{AtomicU64, fence, zeroed};
 
-/// Slots in a row, which is a cache line. Under loom a table is one row of two.
-pub(crate) const WIDTH: usize = if cfg!(tickgate_loom) { 2 } else { 4 };
+/// Slots in a row, which is a cache line. The race tests have two, so that keys must compete.
+pub(crate) const WIDTH: usize = if cfg!(any(test, tickgate_loom)) { 2 } else { 4 };
 /// Rows that a key may live in. At full capacity a fifth of rows are full, and 0.2⁹ is 5 × 10⁻⁷.
-const PROBES: usize = if cfg!(tickgate_loom) { 1 } else { 9 };
+const PROBES: usize = if cfg!(tickgate_loom) {
+    1
+} else if cfg!(test) {
+    2
+} else {
+    9
+};
 /// The fingerprints of a row, and then its words.
 const ROW: usize = 2 * WIDTH;
 /// Rows and their overflow counts take 30.5 of the 32 bytes that a key of capacity may cost.

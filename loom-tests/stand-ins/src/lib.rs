@@ -82,7 +82,43 @@ impl<T> ThreadLocal<T> {
     }
 }
 
-/// Never times out.
-pub fn park_timeout(_: std::time::Duration) {
-    loom::thread::park();
+/// Parking, on a condition variable. loom's own loses the wake-up of a thread that meets a lock
+/// before it parks.
+pub mod thread {
+    use std::sync::Arc;
+
+    use loom::sync::{Condvar, Mutex};
+    pub use loom::thread::yield_now;
+
+    #[derive(Clone, Default)]
+    pub struct Thread(Arc<(Mutex<bool>, Condvar)>);
+
+    loom::thread_local!(static CURRENT: Thread = Thread::default());
+
+    impl Thread {
+        pub fn unpark(&self) {
+            let (is_woken, signal) = &*self.0;
+            let mut is_woken = is_woken.lock().unwrap();
+            if !std::mem::replace(&mut *is_woken, true) {
+                signal.notify_one();
+            }
+        }
+    }
+
+    pub fn current() -> Thread {
+        CURRENT.with(Thread::clone)
+    }
+
+    pub fn park() {
+        let (is_woken, signal) = &*current().0;
+        let mut is_woken = is_woken.lock().unwrap();
+        while !std::mem::take(&mut *is_woken) {
+            is_woken = signal.wait(is_woken).unwrap();
+        }
+    }
+
+    /// Never times out.
+    pub fn park_timeout(_: std::time::Duration) {
+        park();
+    }
 }

@@ -13,7 +13,7 @@ use std::time::Duration;
 use itertools::Itertools;
 use loom::sync::atomic::AtomicU64;
 use model::{Model, Shape};
-use tickgate_loom::{Clock, Denied, Grant, Policy};
+use tickgate_loom::{Clock, Denied, Grant, Limiter, Policy};
 
 /// The delay, or else the wait.
 pub type Answer = Result<Duration, Option<Duration>>;
@@ -22,6 +22,12 @@ pub fn answer(decision: Result<Grant, Denied>) -> Answer {
     decision
         .map(|grant| grant.delay())
         .map_err(|denied| denied.retry_after())
+}
+
+/// The `reserve` of a new [`Limiter`].
+pub fn shipped(policy: Policy, time: Time) -> impl Fn(u64, Duration) -> Answer {
+    let limiter = Limiter::with_clock(policy, time.clock());
+    move |cost, max_wait| answer(limiter.reserve(cost, max_wait))
 }
 
 pub fn every_algorithm(amount: u64) -> [Model; 7] {
@@ -37,9 +43,13 @@ pub fn every_algorithm(amount: u64) -> [Model; 7] {
     .map(|shape| Model::new(shape, amount, Duration::from_secs(1)))
 }
 
+fn has_history(model: &Model) -> bool {
+    matches!(model.shape, Shape::Sliced { .. } | Shape::Log)
+}
+
 /// A ring call has too many steps to try every order of them in a test run.
 pub fn preemptions(model: &Model) -> Option<usize> {
-    matches!(model.shape, Shape::Sliced { .. } | Shape::Log).then_some(2)
+    has_history(model).then_some(2)
 }
 
 loom::thread_local!(static READING: Cell<u64> = Cell::new(0));
@@ -146,8 +156,9 @@ struct Call {
 
 impl Race {
     /// Asserts that each run's answers are the model's for some order of its calls, going by
-    /// their own clock readings, none older than that of a booking before it. Asserts too that
-    /// every outcome of calls made one at a time was seen.
+    /// their own clock readings, none older than that of a booking before it. Only an admission
+    /// by a one-word algorithm may have an older one, and then it must be right by both. Asserts
+    /// too that every outcome of calls made one at a time was seen.
     /// `build` returns the `reserve` to check.
     pub fn check<R>(self, model: Model, build: fn(Policy, Time) -> R)
     where
@@ -180,21 +191,22 @@ impl Race {
             // These would show a state that the race left wrong.
             let last = perform(&[Op::Reserve(1), Op::Reserve(policy.max_cost())]);
             let explains = |order: Vec<(usize, Call)>| {
-                let mut model = model.clone();
+                let (mut model, mut by_readings) = (model.clone(), model.clone());
                 let mut calls = first
                     .iter()
                     .chain(order.iter().map(|(_, call)| call))
                     .chain(&last);
                 let mut latest = Duration::ZERO;
                 calls.all(|call| {
-                    let in_time = call.reading >= latest;
-                    if call.answer.is_ok() {
-                        latest = call.reading;
+                    let (now, (cost, max_wait)) = (call.reading.max(latest), call.request);
+                    let may_be_old = call.answer == Ok(Duration::ZERO) && !has_history(&model);
+                    if let Ok(delay) = call.answer {
+                        latest = now;
+                        by_readings.record(call.reading + delay, cost);
                     }
-                    in_time
-                        && model.reserve(call.reading, call.request.0, call.request.1)
-                            == call.answer
-                })
+                    (call.reading == now || may_be_old)
+                        && model.reserve(now, cost, max_wait) == call.answer
+                }) && by_readings.is_never_over()
             };
             assert!(
                 interleavings(&raced).any(explains),
