@@ -214,7 +214,10 @@ impl Table {
         let evict = |victim: &Snapshot<'_>| {
             let floor = || {
                 self.floors
-                    .start(&self.shared, victim.key, victim.config, victim.now)
+                    .start(&self.shared, victim.key, victim.config, victim.now, || {
+                        victim.now
+                    })
+                    .0
             };
             let usage = victim
                 .rule()
