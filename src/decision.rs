@@ -44,8 +44,8 @@ pub(crate) struct Receipt {
     pub decided: Nanos,
     /// The state that the permits were booked on.
     pub before: State,
-    /// How many resets the limiter had had.
-    pub resets: u32,
+    /// The limiter's refund epoch at the time.
+    pub epoch: u32,
     /// Names the rule that `before` is in.
     pub layout: NonZeroU32,
 }
@@ -56,7 +56,7 @@ impl Receipt {
         owner: 0,
         decided: Nanos::ZERO,
         before: State::FRESH,
-        resets: 0,
+        epoch: 0,
         layout: NonZeroU32::MAX,
     };
 }

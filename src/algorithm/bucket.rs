@@ -325,20 +325,23 @@ impl Algorithm for Bucket {
         }
     }
 
-    /// Debt up to the slower policy's burst is kept in permits, and debt beyond it as a time. So a
-    /// change to a much slower rate leaves no long wait, and changing back restores the same debt.
+    /// Debt is kept in permits, as far as the slower policy pays that off within both policies'
+    /// refill times. Debt beyond that is kept as a time. So a change to a much slower rate leaves
+    /// no long wait, and changing back restores the same debt.
     fn migrate(&self, old: &Self, usage: &Usage, now: Nanos) -> Usage {
         let debt = old.level(usage.state, now).debt;
-        // The same number of permits takes longer at the slower rate.
-        let permits_in = |bucket: &Self, time: &Self| {
-            u128::from(bucket.units.tick_at(bucket.bounds.period) / bucket.permit)
-                * u128::from(time.bounds.period.0)
+        let rate = |bucket: &Self| {
+            let period = bucket.bounds.period;
+            (bucket.units.tick_at(period) / bucket.permit) as f64 / period.0 as f64
         };
-        let in_permits = match permits_in(self, old).cmp(&permits_in(old, self)) {
-            std::cmp::Ordering::Less => debt.min(old.units_in(self.bounds.max_cost)),
-            std::cmp::Ordering::Equal => debt,
-            std::cmp::Ordering::Greater => debt.min(old.size),
+        let (slow, fast) = if rate(self) < rate(old) {
+            (self, old)
+        } else {
+            (old, self)
         };
+        // This is infinite for equal rates. It is only a threshold, so it need not be exact.
+        let most = slow.bounds.max_cost as f64 / (1.0 - rate(slow) / rate(fast));
+        let in_permits = debt.min(old.units_in(most as u64));
         let as_time = old
             .units
             .start_of(debt - in_permits)

@@ -201,6 +201,13 @@ pub(crate) trait Algorithm {
         None
     }
 
+    /// What a floor must keep of an evicted key that has used `usage`. `floor` tells what the key
+    /// would start from now.
+    #[inline]
+    fn left_on_eviction(&self, usage: Usage, _floor: impl FnOnce() -> Usage, _now: Nanos) -> Usage {
+        usage
+    }
+
     /// Whether a clock reading from before `state` was written can only be stricter than a fresh
     /// one. That is not so if the state may have forgotten something since, or can wrap in a stall.
     #[inline]

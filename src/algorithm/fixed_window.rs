@@ -103,35 +103,6 @@ impl FixedWindow {
         self.opening(window) <= window.now.tick
     }
 
-    /// Whether a call opens the window, rather than the clock.
-    #[inline]
-    pub fn is_anchored(&self) -> bool {
-        self.length > 1
-    }
-
-    /// What a floor must keep of a key that is evicted, if the key would now start from `floor`.
-    ///
-    /// A key that comes back joins the floor's window, which may end just after its own last one
-    /// did. Three of its windows would then meet in one period. So the floor's window opens no
-    /// earlier than the eviction that starts it, and counts every window that ends inside it, even
-    /// one that is over.
-    pub fn left_on_eviction(&self, floor: &Usage, key: &Usage, now: Nanos) -> Usage {
-        let [mut joined, own] = [floor, key].map(|usage| self.window(usage.state, now));
-        let is_idle = |window| self.remaining(window).is_idle();
-        let opening = self.opening(joined);
-        if own.end > joined.end && !is_idle(own) {
-            return key.clone();
-        }
-        let ends_inside = !is_idle(joined)
-            && key.state != State::FRESH
-            && (1..=joined.end - opening).contains(&self.end.ahead_of(opening, key.state));
-        if is_idle(own) && !ends_inside {
-            return Usage::default();
-        }
-        joined.used = joined.used.max(self.used.unpack(key.state));
-        self.state(joined).into()
-    }
-
     /// How many windows `used` permits fill. It is more than one only after a change of policy.
     fn windows_for(&self, used: u64) -> u64 {
         used.div_ceil(self.bounds.max_cost).max(1)
@@ -264,6 +235,30 @@ impl Algorithm for FixedWindow {
         }
         window.used = window.used.min(self.used.max);
         self.state(window).into()
+    }
+
+    /// A key that comes back joins the floor's window, which may end just after its own last one
+    /// did. Three of its windows would then meet in one period. So the floor's window opens no
+    /// earlier than the eviction that starts it, and counts every window that ends inside it, even
+    /// one that is over.
+    fn left_on_eviction(&self, key: Usage, floor: impl FnOnce() -> Usage, now: Nanos) -> Usage {
+        if self.length == 1 {
+            return key;
+        }
+        let [mut joined, own] = [floor().state, key.state].map(|state| self.window(state, now));
+        let is_idle = |window| self.remaining(window).is_idle();
+        let opening = self.opening(joined);
+        if own.end > joined.end && !is_idle(own) {
+            return key;
+        }
+        let ends_inside = !is_idle(joined)
+            && key.state != State::FRESH
+            && (1..=joined.end - opening).contains(&self.end.ahead_of(opening, key.state));
+        if is_idle(own) && !ends_inside {
+            return Usage::default();
+        }
+        joined.used = joined.used.max(self.used.unpack(key.state));
+        self.state(joined).into()
     }
 
     fn merge(&self, floor: &Usage, other: &Usage, now: Nanos) -> Option<Usage> {

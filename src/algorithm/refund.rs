@@ -35,9 +35,9 @@ pub(crate) struct Refund {
     /// Whether it has been tried before.
     pub is_retry: bool,
     /// The limiter's count of resets and open refunds when the grant was decided.
-    pub count_when_decided: u32,
+    pub epoch_when_decided: u32,
     /// That count once this refund had been asked for.
-    pub count_when_asked: u32,
+    pub epoch_when_asked: u32,
     /// How much other open refunds have returned since the grant was decided.
     pub gaps: u64,
 }
@@ -45,7 +45,7 @@ pub(crate) struct Refund {
 impl Refund {
     /// Whether this refund's grant was decided before `other` was asked for. The counts wrap.
     pub fn was_decided_before(&self, other: &Self) -> bool {
-        let since = other.count_when_asked.wrapping_sub(self.count_when_decided);
+        let since = other.epoch_when_asked.wrapping_sub(self.epoch_when_decided);
         since.cast_signed() > 0
     }
 

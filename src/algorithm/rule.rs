@@ -58,21 +58,13 @@ impl Rule {
         self.downcast()
     }
 
-    /// What a floor must keep of an evicted key that has used `usage`. `floor` tells what the key
-    /// would start from now.
-    #[inline]
     pub fn left_on_eviction(
         &self,
         usage: Usage,
         floor: impl FnOnce() -> Usage,
         now: Nanos,
     ) -> Usage {
-        match self {
-            Self::FixedWindow(window) if window.is_anchored() => {
-                window.left_on_eviction(&floor(), &usage, now)
-            }
-            _ => usage,
-        }
+        dispatch!(self, algorithm => algorithm.left_on_eviction(usage, floor, now))
     }
 
     #[inline]

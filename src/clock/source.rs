@@ -100,6 +100,15 @@ impl Clock {
         self.read().into()
     }
 
+    /// Whether both are the process's monotonic clock, on the CPU's counter.
+    #[inline]
+    pub(crate) fn is_same_counter(&self, other: &Self) -> bool {
+        matches!(
+            (&self.source, &other.source),
+            (Source::Monotonic(_), Source::Monotonic(_))
+        )
+    }
+
     pub(crate) fn coarse(&self) -> Option<Coarse> {
         Coarse::new().filter(|_| self.is_real)
     }

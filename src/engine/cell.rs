@@ -44,14 +44,14 @@ impl Cell<'_> {
     /// Moves the limit to the current default config, if it is under the one before. It reads no
     /// clock, so a user's clock cannot leave a change half made.
     pub fn migrate(self) -> Option<()> {
-        self.update_at(|default| default.since, |_| Step::Return(()))
+        self.update_at(|snapshot| snapshot.default.since, |_| Step::Return(()))
     }
 
     /// As [`Self::update`], with `read_clock` for the clock.
     #[inline]
     pub fn update_at<T>(
         self,
-        mut read_clock: impl FnMut(&Config) -> Nanos,
+        mut read_clock: impl FnMut(&Snapshot<'_>) -> Nanos,
         mut operation: impl FnMut(&Snapshot<'_>) -> Step<T>,
     ) -> Option<T> {
         loop {
@@ -62,7 +62,7 @@ impl Cell<'_> {
                         .migrate(snapshot.default)
                         .map(|()| None);
                 }
-                let snapshot = snapshot.at(read_clock(snapshot.default));
+                let snapshot = snapshot.at(read_clock(snapshot));
                 match operation(&snapshot) {
                     // A sealed word takes no writes, so copy its state to one that does.
                     Step::Swap(..) if snapshot.seen.is_sealed() => snapshot.edit(|_| None),

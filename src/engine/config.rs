@@ -88,8 +88,10 @@ impl Config {
             && self.rule.bounds().refill >= skew
     }
 
-    pub fn fresh_word(&self, key: u64) -> Packed {
-        Packed::new(State::FRESH, self.mask.for_key(key))
+    /// The word that holds `state` for `key`.
+    #[inline]
+    pub fn word(&self, key: u64, state: State) -> Packed {
+        Packed::new(state, self.mask.for_key(key))
     }
 
     /// Whether a state means the same under both.
@@ -192,7 +194,7 @@ impl Configs {
 
     /// As [`Self::current`], in a form that costs next to nothing until the policy is changed.
     #[inline(always)]
-    pub(super) fn current_in<'a>(&'a self, loaded: &'a mut Option<Loaded<Config>>) -> &'a Config {
+    pub fn current_in<'a>(&'a self, loaded: &'a mut Option<Loaded<Config>>) -> &'a Config {
         if self.changes.load(Acquire) == 0 {
             return &self.first;
         }

@@ -3,6 +3,7 @@
 //! A [`Cell`] is one limit's word. [`Cell::update`] shows an operation a [`Snapshot`] of it, and
 //! carries out the [`Step`] that the operation returns.
 
+mod backoff;
 mod cell;
 mod config;
 mod heap;
@@ -15,6 +16,7 @@ mod shared;
 mod snapshot;
 mod word;
 
+pub(crate) use backoff::after_lost_race;
 pub(crate) use cell::Cell;
 pub(crate) use config::Config;
 pub(crate) use holds::Hold;

@@ -69,6 +69,33 @@ impl Cell<'_> {
         .try_once(&NoHistory, otherwise)
     }
 
+    /// The state in `seen`, if that is this cell's value under `default` and has no flag set.
+    #[inline(always)]
+    pub fn plain_state(self, seen: Packed, default: &Config) -> Option<State> {
+        let mask = default.mask.for_key(self.key);
+        let is_current = self.is_tenant(seen) && self.shared.configs.is_latest(default);
+        (seen.is_plain(mask) && is_current).then(|| seen.state(mask))
+    }
+
+    /// Lets `change` replace a state that is in the cell's own word and has no flag set. Tells
+    /// whether it did.
+    #[inline(always)]
+    pub fn change_in_word(self, change: impl Fn(&Config, State) -> Option<State>) -> bool {
+        let loaded = &mut None;
+        let default = self.shared.configs.current_in(loaded);
+        self.word.update(
+            self.word.load(),
+            #[inline(always)]
+            |seen| match self
+                .plain_state(seen, default)
+                .and_then(|state| change(default, state))
+            {
+                Some(next) => Next::Swap(Packed::new(next, default.mask.for_key(self.key)), true),
+                None => Next::Return(false),
+            },
+        )
+    }
+
     /// Goes on after [`Self::try_in_word`] has missed, until there is an answer or it is declined.
     #[inline(always)]
     pub fn retry_in_word(
@@ -155,10 +182,16 @@ impl<'a> Call<'a> {
     /// Those are checked after the word was loaded, so they held for that value.
     #[inline(always)]
     fn state(&self, seen: Packed) -> Option<State> {
-        let mask = self.config().mask.for_key(self.cell.key);
-        let is_current = self.cell.is_tenant(seen) && self.cell.shared.configs.is_latest(self.default);
-        (seen.is_plain(mask) && is_current && (self.heap.is_some() || self.default.is_metered))
-            .then(|| seen.state(mask))
+        let Some(heap) = self.heap else {
+            return self
+                .cell
+                .plain_state(seen, self.default)
+                .filter(|_| self.default.is_metered);
+        };
+        let mask = heap.config.mask.for_key(self.cell.key);
+        let is_current =
+            self.cell.is_tenant(seen) && self.cell.shared.configs.is_latest(self.default);
+        (seen.is_plain(mask) && is_current).then(|| seen.state(mask))
     }
 
     /// A word of its own is read in one go. A ring or a slot's key takes more loads, which agree

@@ -10,11 +10,11 @@ use crate::sync::{AtomicU64, Mutex, MutexGuard, lock};
 use crate::time::Nanos;
 
 /// Keys are spread over this many locks.
-const SHARDS: usize = if cfg!(tickgate_loom) { 1 } else { 16 };
+const SHARDS: usize = if cfg!(tickgate_loom) { 2 } else { 16 };
 
 #[derive(Default)]
 pub(crate) struct Record {
-    /// The number of the key's last reset.
+    /// The epoch that the key's last reset began.
     pub reset: Option<u32>,
     /// Refunds that later reservations are in the way of, in order of booking, each with the
     /// layout of the state that it was booked on.
@@ -52,13 +52,11 @@ impl Records {
         record
     }
 
-    /// Whether the key has been reset since a grant that saw `resets`. An expired record can no
+    /// Whether the key has been reset since a grant that was made in `epoch`. An expired record can no
     /// longer say, so a grant that has `outlived` its own window is judged by every expired one.
-    pub fn was_reset(&self, key: u64, resets: u32, outlived: bool) -> bool {
-        is_before(
-            resets,
-            self.by_key.get(&key).and_then(|record| record.reset),
-        ) || (outlived && is_before(resets, self.forgotten_reset))
+    pub fn was_reset(&self, key: u64, epoch: u32, outlived: bool) -> bool {
+        is_before(epoch, self.by_key.get(&key).and_then(|record| record.reset))
+            || (outlived && is_before(epoch, self.forgotten_reset))
     }
 }
 
@@ -69,7 +67,7 @@ fn is_before(count: u32, other: Option<u32>) -> bool {
 
 #[derive(Default)]
 pub(crate) struct Refunds {
-    resets: AtomicU64,
+    epoch: AtomicU64,
     shards: OnceLock<Box<[Mutex<Records>; SHARDS]>>,
 }
 
@@ -77,13 +75,13 @@ impl Refunds {
     /// How many resets there have been, of any key, counting as one each time that a bucket has
     /// left refunds open. Each grant records it, so that its refund can tell which came later.
     #[inline]
-    pub fn resets(&self) -> u32 {
-        self.resets.load(Acquire) as u32
+    pub fn epoch(&self) -> u32 {
+        self.epoch.load(Acquire) as u32
     }
 
-    /// Counts a reset that has just been made, and returns its number.
-    pub fn count_reset(&self) -> u32 {
-        (self.resets.fetch_add(1, AcqRel) + 1) as u32
+    /// Returns the new epoch.
+    pub fn advance_epoch(&self) -> u32 {
+        (self.epoch.fetch_add(1, AcqRel) + 1) as u32
     }
 
     pub fn lock(&self, key: u64) -> MutexGuard<'_, Records> {

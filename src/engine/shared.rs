@@ -65,7 +65,7 @@ impl Shared {
             owner: self.id ^ key,
             decided: now,
             before,
-            resets: self.refunds.resets(),
+            epoch: self.refunds.epoch(),
             layout: config.layout,
         }
     }

@@ -140,7 +140,7 @@ impl Word<'_> {
     /// The compare-and-swap loop. It starts from `seen`, a value that the caller has loaded.
     ///
     /// The loser of a race has just been given the cache line, so it tries again at once with the
-    /// value that the compare-and-swap returned. There is no back-off.
+    /// value that the compare-and-swap returned.
     #[inline(always)]
     pub(super) fn update<T>(self, mut seen: Packed, mut step: impl FnMut(Packed) -> Next<T>) -> T {
         loop {

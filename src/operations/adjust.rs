@@ -58,12 +58,18 @@ impl Handle<'_> {
             Nanos::ZERO => Step::Return(None),
             busy_for => snapshot.edit(|usage| {
                 *usage = Usage::default();
-                Some((snapshot.now, busy_for))
+                Some((
+                    snapshot.now,
+                    busy_for,
+                    snapshot.rule().as_bucket().is_some(),
+                ))
             }),
         });
-        if let Some((now, busy_for)) = emptied {
+        if let Some((now, busy_for, is_bucket)) = emptied {
             let record = records.keep(key, now, now + busy_for);
-            (record.reset, record.open) = (Some(shared.refunds.count_reset()), Vec::new());
+            // A bucket takes earlier grants back after a reset too.
+            record.reset = (!is_bucket).then(|| shared.refunds.advance_epoch());
+            record.open.clear();
         }
         let mut queues = lock(&shared.queues);
         let hold = Hold {

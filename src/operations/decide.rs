@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::handle::{Handle, Place};
 use super::held::{conclude, decide_held, drop_finished_hold};
 use crate::algorithm::{Remaining, Request};
-use crate::decision::{Decision, Denied, Grant, Intent, Receipt};
-use crate::engine::{Cell, Miss, Shared, Snapshot, Step};
+use crate::decision::{Decision, Denied, Grant, Intent, Reason, Receipt};
+use crate::engine::{Cell, Miss, Shared, Snapshot, Step, after_lost_race};
 use crate::policy::Policy;
 use crate::sync::AtomicU64;
 use crate::table::Table;
@@ -66,6 +66,21 @@ impl Handle<'_> {
         }
     }
 
+    /// As [`Self::try_acquire`]. It may pass by `reading`, an earlier one of the limit's own clock.
+    #[inline(always)]
+    pub(super) fn try_acquire_since(&self, cost: u64, reading: Option<Nanos>) -> Decision {
+        let (request, intent) = (Request::now(cost), Intent::Take);
+        by_fields(match (self.place, &self.policy) {
+            (Place::Whole(shared, word), _) => {
+                retry_in_word((shared, word), reading, request, intent)
+            }
+            (Place::Key(table, key), None) => retry_in_word((table, key), reading, request, intent),
+            (Place::Key(table, key), policy) => {
+                decide_on_heap((table, key), policy.as_ref(), request, intent)
+            }
+        })
+    }
+
     /// Takes `cost` under the default policy, for a limiter that has no pauses and no queues.
     pub(crate) fn take_now(snapshot: &Snapshot<'_>, cost: u64) -> Step<Decision> {
         conclude(
@@ -82,7 +97,12 @@ impl Handle<'_> {
             Place::Whole(shared, word) => decide_in_word((shared, word), request, intent),
             Place::Key(table, key) => match &self.policy {
                 None => decide_in_word((table, key), request, intent),
-                policy => decide_on_heap((table, key), policy.as_ref(), request, intent),
+                policy => by_fields(decide_on_heap(
+                    (table, key),
+                    policy.as_ref(),
+                    request,
+                    intent,
+                )),
             },
         }
     }
@@ -123,7 +143,7 @@ impl<'a> Target<'a> for (&'a Table, u64) {
 #[inline(always)]
 fn decide_in_word<'a>(target: impl Target<'a>, request: Request, intent: Intent) -> Decision {
     let Some(cell) = target.cell() else {
-        return by_fields(decide_any(target.place(), None, request, intent));
+        return by_fields(decide_without_slot(target.place(), request, intent));
     };
     cell.try_in_word(
         request,
@@ -132,7 +152,7 @@ fn decide_in_word<'a>(target: impl Target<'a>, request: Request, intent: Intent)
         move |miss| {
             by_fields(match miss {
                 Miss::Declined => decide_on_heap(target, None, request, intent),
-                Miss::Lost(now) => retry_in_word(target, Some(now), request, intent),
+                Miss::Lost(now) => retry_in_word(target, after_lost_race(now), request, intent),
                 Miss::Stale => retry_in_word(target, None, request, intent),
             })
         },
@@ -154,7 +174,7 @@ fn by_fields(decision: Decision) -> Decision {
                     owner,
                     decided,
                     before,
-                    resets,
+                    epoch,
                     layout,
                 },
         }) => Ok(Grant {
@@ -165,7 +185,7 @@ fn by_fields(decision: Decision) -> Decision {
                 owner,
                 decided,
                 before,
-                resets,
+                epoch,
                 layout,
             },
         }),
@@ -188,10 +208,10 @@ fn retry_in_word<'a>(
     request: Request,
     intent: Intent,
 ) -> Decision {
-    let any = move || decide_any(target.place(), None, request, intent);
+    let on_heap = move || decide_on_heap(target, None, request, intent);
     match target.cell() {
-        Some(cell) => cell.retry_in_word(lost_at, request, intent, any),
-        None => any(),
+        Some(cell) => cell.retry_in_word(lost_at, request, intent, on_heap),
+        None => decide_without_slot(target.place(), request, intent),
     }
 }
 
@@ -207,6 +227,18 @@ fn decide_on_heap<'a>(
         Some(cell) => cell.decide_on_heap(policy, request, intent, any),
         None => any(),
     }
+}
+
+#[inline(never)]
+fn decide_without_slot(place: Place<'_>, request: Request, intent: Intent) -> Decision {
+    let declined = |_| Err(Denied::never(Reason::Spent, Remaining::NONE));
+    let first_call = |cell: Cell<'_>| cell.try_in_word(request, Intent::Take, declined);
+    if let (Place::Key(table, key), Intent::Take) = (place, intent)
+        && let Some(grant) = table.try_insert(key, request.cost, first_call)
+    {
+        return Ok(grant);
+    }
+    decide_any(place, None, request, intent)
 }
 
 /// Any decision at all, and so every one that the fast paths decline.

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use crate::algorithm::State;
 use crate::decision::Intent;
 use crate::engine::{Cell, Config, Shared, Snapshot, Step, Word};
 use crate::policy::Policy;
@@ -53,9 +54,22 @@ impl<'a> Place<'a> {
         }
     }
 
+    /// The limit's cell, unless it is a key that has no slot.
+    #[inline(always)]
+    pub fn cell(self) -> Option<Cell<'a>> {
+        match self {
+            Self::Whole(shared, word) => Some(Self::whole(shared, word)),
+            Self::Key(table, key) => table.find(key),
+        }
+    }
+
     /// The word of a whole limiter that has never been used.
     pub fn fresh_word(shared: &Shared) -> AtomicU64 {
-        shared.configs.current().fresh_word(WHOLE).into_atomic()
+        shared
+            .configs
+            .current()
+            .word(WHOLE, State::FRESH)
+            .into_atomic()
     }
 }
 

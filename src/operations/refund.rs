@@ -27,11 +27,30 @@ impl Handle<'_> {
         }
         match grant.cost.checked_sub(true_cost) {
             Some(0) => {}
+            Some(amount) if self.add_back(grant.receipt.epoch, amount) => {}
             Some(amount) => self.give_back(&grant, amount),
             None => self.overdraw(true_cost - grant.cost),
         }
     }
 
+    /// The usual refund on a bucket, which is one compare-and-swap. Tells whether this was one.
+    fn add_back(&self, epoch: u32, amount: u64) -> bool {
+        let Some(cell) = self.place.cell().filter(|_| self.policy.is_none()) else {
+            return false;
+        };
+        cell.change_in_word(
+            #[inline(always)]
+            |config, state| {
+                let bucket = config
+                    .rule
+                    .as_bucket()
+                    .filter(|_| epoch == cell.shared.refunds.epoch())?;
+                bucket.add_back(state, cell.shared.clock.read(), amount)
+            },
+        )
+    }
+
+    #[inline(never)]
     fn give_back(&self, grant: &Grant, amount: u64) {
         let added_back = self.adjust(|snapshot| {
             // A pause that is over must not take these permits for a burst saved up during it.
@@ -41,7 +60,7 @@ impl Handle<'_> {
                 return Step::Retry;
             }
             // A refund left open since the grant may be waiting for it, or may have left a gap.
-            let is_alone = grant.receipt.resets == snapshot.shared.refunds.resets();
+            let is_alone = grant.receipt.epoch == snapshot.shared.refunds.epoch();
             let bucket = snapshot.rule().as_bucket().filter(|_| is_alone);
             match bucket.and_then(|bucket| bucket.add_back(snapshot.state, snapshot.now, amount)) {
                 Some(state) if state == snapshot.state => Step::Return(Some(false)),
@@ -75,12 +94,12 @@ impl Handle<'_> {
                 returned: 0,
                 is_open: true,
                 is_retry: false,
-                count_when_decided: receipt.resets,
-                count_when_asked: snapshot.shared.refunds.resets().wrapping_add(1),
+                epoch_when_decided: receipt.epoch,
+                epoch_when_asked: snapshot.shared.refunds.epoch().wrapping_add(1),
                 gaps: 0,
             };
             let is_void = snapshot.rule().as_bucket().is_none()
-                && records.was_reset(key, receipt.resets, refund.end <= now);
+                && records.was_reset(key, receipt.epoch, refund.end <= now);
             if is_void || snapshot.remaining().is_idle() {
                 return Step::Return(None);
             }
@@ -114,7 +133,7 @@ impl Handle<'_> {
                 .as_ref()
                 .map_or(refund.is_open, |open| !open.is_empty())
         {
-            self.shared().refunds.count_reset();
+            self.shared().refunds.advance_epoch();
         }
         match open {
             Some(open) if open.is_empty() => {

@@ -1,5 +1,6 @@
 //! Several limits, all or nothing.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::fmt;
 use std::time::Duration;
@@ -7,6 +8,7 @@ use std::time::Duration;
 use super::handle::Handle;
 use crate::algorithm::Remaining;
 use crate::decision::{Decision, Denied, Grant};
+use crate::time::Nanos;
 
 /// Up to this many charges are compared in pairs to find those on the same limit.
 const FEW: usize = 8;
@@ -130,31 +132,59 @@ impl<'a, L: Charges<'a>> All<L> {
 }
 
 /// Fills `grants`, one for each charge, or takes nothing.
-#[inline]
+#[inline(always)]
 pub(super) fn try_all(charges: &[Charge<'_>], grants: &mut [Grant]) -> Result<(), Refused> {
-    let peek = |charge: &Charge<'_>| charge.handle.peek(charge.cost);
-    let take = |charge: &Charge<'_>| charge.handle.try_acquire(charge.cost);
+    if let ([charge], [grant]) = (charges, &mut *grants) {
+        *grant = charge
+            .handle
+            .try_acquire(charge.cost)
+            .map_err(|denied| Refused { index: 0, denied })?;
+        return Ok(());
+    }
     match Totals::of(charges) {
-        None => take_each(charges, grants, peek, take),
-        Some(totals) => totals.split(charges, grants, |charges, grants| {
-            take_each(charges, grants, peek, take)
-        }),
+        None => try_each(charges, grants),
+        Some(totals) => totals.split(charges, grants, try_each),
     }
 }
 
+fn try_each<'a>(charges: &[Charge<'a>], grants: &mut [Grant]) -> Result<(), Refused> {
+    // Reading the clock is most of a decision, so limits on the same clock share the last look's.
+    let last_look = Cell::new(None);
+    take_each(
+        charges,
+        grants,
+        #[inline(always)]
+        |charge| {
+            let decision = charge.handle.peek(charge.cost);
+            let reading = decision
+                .as_ref()
+                .ok()
+                .map(|grant| grant.receipt.decided)
+                .filter(|&time| time > Nanos::ZERO);
+            last_look.set(reading.map(|reading| (&charge.handle.shared().clock, reading)));
+            decision.err()
+        },
+        #[inline(always)]
+        |charge| {
+            let look = last_look
+                .get()
+                .filter(|(clock, _)| clock.is_same_counter(&charge.handle.shared().clock));
+            charge
+                .handle
+                .try_acquire_since(charge.cost, look.map(|(_, reading)| reading))
+        },
+    )
+}
+
 /// As [`try_all`], for charges that are all on different limits.
-#[inline]
+#[inline(always)]
 pub(super) fn take_each<'a>(
     charges: &[Charge<'a>],
     grants: &mut [Grant],
-    peek: impl Fn(&Charge<'a>) -> Decision,
+    peek: impl Fn(&Charge<'a>) -> Option<Denied>,
     take: impl Fn(&Charge<'a>) -> Decision,
 ) -> Result<(), Refused> {
-    let refusal = |index: usize| {
-        peek(&charges[index])
-            .err()
-            .map(|denied| Refused { index, denied })
-    };
+    let refusal = |index: usize| peek(&charges[index]).map(|denied| Refused { index, denied });
     // The first needs no look before it is charged, because its refusal leaves nothing to undo.
     if let Some(refused) = (1..charges.len())
         .filter_map(refusal)

@@ -9,7 +9,7 @@ use crate::decision::{Decision, Denied, Grant};
 
 impl<'a, L: Charges<'a>> All<L> {
     /// The outcome, unless the caller has to wait for it.
-    #[inline]
+    #[inline(always)]
     fn try_first(&self, max_wait: Duration) -> Option<Result<L::Grants, Refused>> {
         let mut grants = self.0.blank_grants();
         match try_all(self.0.as_ref(), grants.as_mut()) {
@@ -23,7 +23,7 @@ impl<'a, L: Charges<'a>> All<L> {
     /// # Errors
     ///
     /// As there, for any of the limits. None is charged then.
-    #[inline]
+    #[inline(always)]
     pub fn acquire_blocking(self) -> Result<L::Grants, Refused> {
         self.acquire_blocking_within(Duration::MAX)
     }
@@ -33,12 +33,15 @@ impl<'a, L: Charges<'a>> All<L> {
     /// # Errors
     ///
     /// As there, and as soon as the wait is known to be longer.
-    #[inline]
+    #[inline(always)]
     pub fn acquire_blocking_within(self, max_wait: Duration) -> Result<L::Grants, Refused> {
         self.try_first(max_wait)
             .unwrap_or_else(|| sleep::blocking(&self.0, max_wait.into()))
     }
 }
+
+#[cfg(feature = "tokio")]
+type Wait<'a> = std::pin::Pin<Box<dyn Future<Output = Result<Vec<Grant>, Refused>> + Send + 'a>>;
 
 #[cfg(feature = "tokio")]
 impl<'a, L: Charges<'a> + Send + Unpin> All<L> {
@@ -47,7 +50,7 @@ impl<'a, L: Charges<'a> + Send + Unpin> All<L> {
     /// # Errors
     ///
     /// As there, for any of the limits. None is charged then.
-    #[inline]
+    #[inline(always)]
     pub fn acquire(
         self,
     ) -> impl Future<Output = Result<L::Grants, Refused>> + Send + Unpin + use<'a, L> {
@@ -59,39 +62,39 @@ impl<'a, L: Charges<'a> + Send + Unpin> All<L> {
     /// # Errors
     ///
     /// As there, and as soon as the wait is known to be longer.
-    #[inline]
+    #[inline(always)]
     pub fn acquire_within(
         self,
         max_wait: Duration,
     ) -> impl Future<Output = Result<L::Grants, Refused>> + Send + Unpin + use<'a, L> {
-        use std::pin::Pin;
         use std::task::Poll;
 
         // The wait is boxed, so that the future is small and quick to make when there is none.
-        let mut wait: Option<
-            Pin<Box<dyn Future<Output = Result<Vec<Grant>, Refused>> + Send + 'a>>,
-        > = None;
-        std::future::poll_fn(move |context| {
-            if wait.is_none()
-                && let Some(outcome) = self.try_first(max_wait)
-            {
-                return Poll::Ready(outcome);
-            }
-            let start =
-                || Box::pin(sleep::on_tokio(self.0.as_ref().to_vec(), max_wait.into())) as _;
-            wait.get_or_insert_with(start)
-                .as_mut()
-                .poll(context)
-                .map_ok(|mut taken| {
-                    let mut grants = self.0.blank_grants();
-                    grants.as_mut().swap_with_slice(&mut taken);
-                    grants
-                })
-        })
+        let mut wait: Option<Wait<'a>> = None;
+        std::future::poll_fn(
+            #[inline(always)]
+            move |context| {
+                if wait.is_none()
+                    && let Some(outcome) = self.try_first(max_wait)
+                {
+                    return Poll::Ready(outcome);
+                }
+                let start =
+                    || Box::pin(sleep::on_tokio(self.0.as_ref().to_vec(), max_wait.into())) as _;
+                wait.get_or_insert_with(start)
+                    .as_mut()
+                    .poll(context)
+                    .map_ok(|mut taken| {
+                        let mut grants = self.0.blank_grants();
+                        grants.as_mut().swap_with_slice(&mut taken);
+                        grants
+                    })
+            },
+        )
     }
 }
 
-#[inline]
+#[inline(always)]
 fn lone(outcome: Result<[Grant; 1], Refused>) -> Decision {
     outcome
         .map(|[grant]| grant)
@@ -104,7 +107,7 @@ impl<'a> Handle<'a> {
     /// # Errors
     ///
     /// If the cost can never pass, or the key's queue is full.
-    #[inline]
+    #[inline(always)]
     pub fn acquire_blocking(&self, cost: u64) -> Result<Grant, Denied> {
         self.acquire_blocking_within(cost, Duration::MAX)
     }
@@ -114,7 +117,7 @@ impl<'a> Handle<'a> {
     /// # Errors
     ///
     /// As there, and as soon as the wait is known to be longer.
-    #[inline]
+    #[inline(always)]
     pub fn acquire_blocking_within(&self, cost: u64, max_wait: Duration) -> Result<Grant, Denied> {
         lone(all([self.charge(cost)]).acquire_blocking_within(max_wait))
     }
@@ -125,7 +128,7 @@ impl<'a> Handle<'a> {
     ///
     /// If the cost can never pass, or the key's queue is full.
     #[cfg(feature = "tokio")]
-    #[inline]
+    #[inline(always)]
     pub fn acquire(
         &self,
         cost: u64,
@@ -139,13 +142,16 @@ impl<'a> Handle<'a> {
     ///
     /// As there, and as soon as the wait is known to be longer.
     #[cfg(feature = "tokio")]
-    #[inline]
+    #[inline(always)]
     pub fn acquire_within(
         &self,
         cost: u64,
         max_wait: Duration,
     ) -> impl Future<Output = Result<Grant, Denied>> + Send + Unpin + use<'a> {
         let mut future = all([self.charge(cost)]).acquire_within(max_wait);
-        std::future::poll_fn(move |context| std::pin::Pin::new(&mut future).poll(context).map(lone))
+        std::future::poll_fn(
+            #[inline(always)]
+            move |context| std::pin::Pin::new(&mut future).poll(context).map(lone),
+        )
     }
 }

@@ -149,7 +149,7 @@ impl<'a> Line<'a> {
             take_each(
                 charges,
                 grants,
-                |charge| decide(charge, Intent::Peek),
+                |charge| decide(charge, Intent::Peek).err(),
                 |charge| decide(charge, Intent::Take),
             )
             .err()

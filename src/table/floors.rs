@@ -5,10 +5,10 @@
 //! This is the Space-Saving algorithm, with a counter for each group of keys.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::slots::{allocate, scale};
-use crate::algorithm::Usage;
+use crate::algorithm::{State, Usage};
 use crate::engine::{Cell, Config, Packed, Shared, Snapshot, Step, Word};
 use crate::error::Error;
 use crate::policy::Policy;
@@ -27,6 +27,8 @@ pub(super) struct Floors {
     /// Their place among the limiter's words.
     first_index: usize,
     own: LazyArray<ArcSwapOption<Vec<OwnFloor>>>,
+    /// Set before the first of those is written.
+    has_own: AtomicU64,
     /// Spread over the floors so that threads seldom write the same count.
     evictions: Box<[AtomicU64]>,
 }
@@ -38,6 +40,7 @@ impl Floors {
             words: allocate(count)?,
             first_index,
             own: LazyArray::new(count),
+            has_own: AtomicU64::new(0),
             evictions: allocate(count.min(256))?,
         })
     }
@@ -62,6 +65,17 @@ impl Floors {
             key: 0,
             tenant: None,
         }
+    }
+
+    /// The key's floor, if that is all in one word under `default`, as it usually is.
+    #[inline]
+    pub fn plain(&self, shared: &Shared, key: u64, default: &Config) -> Option<State> {
+        let number = self.number(key);
+        let has_own = self.has_own.load(Acquire) != 0
+            && self.own.get(number).is_some_and(|own| own.load().is_some());
+        let cell = self.cell(shared, number);
+        cell.plain_state(cell.word.load(), default)
+            .filter(|_| !has_own)
     }
 
     /// The key's floor under the default policy, and the config that it is stated in.
@@ -182,6 +196,7 @@ impl Floors {
 
     fn raise_own(&self, number: usize, victim: &Snapshot<'_>, usage: &Usage) {
         let (config, now) = (victim.config, victim.now);
+        self.has_own.store(1, Release);
         self.own.get_or_allocate(number).rcu(|floors| {
             let mut floors = floors.as_deref().cloned().unwrap_or_default();
             floors.retain(|(config, usage)| !config.rule.remaining_after(usage, now).is_idle());

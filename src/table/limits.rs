@@ -5,9 +5,10 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use super::floors::Floors;
 use super::slots::{Claim, Slot, Slots, WIDTH, revoke};
-use crate::algorithm::Usage;
+use crate::algorithm::{Algorithm, NoHistory, Remaining, Request, Rule, Update, Verdict, dispatch};
 use crate::clock::Clock;
-use crate::engine::{Cell, Config, Initial, Packed, Shared, Snapshot, Step};
+use crate::decision::{Decision, Grant};
+use crate::engine::{Cell, Config, Initial, Packed, Shared, Snapshot, Step, Word};
 use crate::error::Error;
 use crate::policy::Policy;
 use crate::sync::{AtomicU64, thread};
@@ -93,6 +94,62 @@ impl Table {
         }
     }
 
+    /// Takes permits for a key that has no slot, in the usual case: its floor is one word, and it
+    /// has no hold. `decide` is run on a word of its own, which then becomes the key's. `None` means
+    /// that there is more to this call, and that nothing was taken.
+    #[inline(always)]
+    pub fn try_insert(
+        &self,
+        key: u64,
+        cost: u64,
+        decide: impl FnOnce(Cell<'_>) -> Decision,
+    ) -> Option<Grant> {
+        let (shared, loaded) = (&self.shared, &mut None);
+        let default = shared.configs.current_in(loaded);
+        let floor = self
+            .floors
+            .plain(shared, key, default)
+            .filter(|_| default.is_metered)?;
+        let now = shared.clock.read();
+        let (verdict, _) = dispatch!(&default.rule, algorithm => algorithm.decide(floor, &NoHistory, now, Request::now(cost)));
+        if !matches!(
+            verdict,
+            Verdict::Book {
+                update: Update::State(_),
+                ..
+            }
+        ) || shared.budget.is_short()
+        {
+            return None;
+        }
+        let claim = self.claim_for(key, now)?;
+        // The key may have come and been evicted since the first look, so look at its floor again.
+        let floor = self
+            .floors
+            .plain(shared, key, default)
+            .filter(|_| shared.holds.get(key).is_over(now))?;
+        let (word, cell) = (
+            default.word(key, floor).into_atomic(),
+            self.cell(claim.slot, key),
+        );
+        let grant = decide(Cell {
+            word: Word(&word),
+            tenant: None,
+            ..cell
+        })
+        .ok()?;
+        claim
+            .publish(cell.install(Initial::Word(Word(&word).load())))
+            .then_some(grant)
+    }
+
+    /// Claims a slot for the key, unless the key turns out to have one.
+    fn claim_for(&self, key: u64, now: Nanos) -> Option<Claim<'_>> {
+        let is_live = |slot: Slot<'_>| self.cell(slot, key).migrate().is_some();
+        self.claim(key, now)
+            .filter(|claim| claim.assign(key, is_live))
+    }
+
     /// The policy to start the key under, if it has no slot and the caller names none. It may have
     /// been evicted under its own slow policy, and the default would give those permits back early.
     pub fn presumed_policy(&self, key: u64) -> Option<Policy> {
@@ -115,11 +172,7 @@ impl Table {
         {
             return Some(outcome);
         }
-        let claim = self.claim(key, now)?;
-        let is_live = |slot: Slot<'_>| self.cell(slot, key).migrate().is_some();
-        if !claim.assign(key, is_live) {
-            return None;
-        }
+        let claim = self.claim_for(key, now)?;
         // The key may have come and been evicted since the first look, so look at its floor again.
         let (outcome, initial) = self.run_on_floor(key, policy, now, read_clock, operation)?;
         let Some(initial) = initial else {
@@ -165,7 +218,8 @@ impl Table {
             >> 58) as usize;
         let skipped = usize::from(random < WIDTH);
         let probes = self.slots.probes(key);
-        let mut best = None;
+        let (mut best, loaded) = (None, &mut None);
+        let default = self.shared.configs.current_in(loaded);
         for row in probes.clone().skip(skipped).chain(probes.take(skipped)) {
             let slots =
                 (0..WIDTH).map(|turn| self.slots.slot(row * WIDTH + (turn + random) % WIDTH));
@@ -180,7 +234,8 @@ impl Table {
                 }
             }
             for slot in slots {
-                match self.evict(slot, now, 0.0) {
+                let quick = dispatch!(&default.rule, algorithm => self.evict_plain(algorithm, default, slot, now));
+                match quick.unwrap_or_else(|| self.evict(slot, now, 0.0)) {
                     Ok(claim) => return Some(claim),
                     Err(harm) if best.is_none_or(|(least, _)| harm < least) => {
                         best = Some((harm, slot))
@@ -197,15 +252,45 @@ impl Table {
         claim
     }
 
+    /// As [`Self::evict`] with no harm allowed, for a key and a floor that are each all in one word.
+    #[inline(always)]
+    fn evict_plain<'a>(
+        &'a self,
+        algorithm: &impl Algorithm,
+        default: &Config,
+        slot: Slot<'a>,
+        now: Nanos,
+    ) -> Option<Result<Claim<'a>, f64>> {
+        let (cell, seen) = (self.tenant_of(slot)?, slot.word.load());
+        let state = cell
+            .plain_state(seen, default)
+            .filter(|_| algorithm.bounds().max_delay == Nanos::YEAR)?;
+        let usage = |state| algorithm.usage(state, &NoHistory, now);
+        let floor = usage(self.floors.plain(&self.shared, cell.key, default)?);
+        let left = algorithm.left_on_eviction(usage(state), || floor.clone(), now);
+        let is_idle = algorithm.remaining_after(&left, now).is_idle();
+        if !is_idle && let Some(raised) = algorithm.merge(&floor, &left, now) {
+            return Some(Err(harm_of(
+                algorithm.remaining_after(&raised, now),
+                algorithm.bounds().max_cost,
+            )));
+        }
+        slot.word.compare_and_swap(seen, Packed::CLAIMED).ok()?;
+        if !is_idle {
+            self.floors.count_eviction(cell.key);
+        }
+        Some(Ok(self.slots.claimed(slot)))
+    }
+
     /// Takes the slot from its key, unless that does more than `most` harm. The error is the harm
     /// that it would do.
     ///
     /// `now` may be older than the word. That makes a key look more used and never less, unless
     /// its time field is short enough to wrap during a stall, so then the clock is read again.
-    #[inline]
+    #[inline(never)]
     fn evict<'a>(&'a self, slot: Slot<'a>, now: Nanos, most: f64) -> Result<Claim<'a>, f64> {
-        let read_clock = |default: &Config| {
-            if default.has_long_horizon() {
+        let read_clock = |victim: &Snapshot<'_>| {
+            if victim.config.has_long_horizon() {
                 now
             } else {
                 self.shared.clock.read()
@@ -224,7 +309,13 @@ impl Table {
                 .left_on_eviction(victim.usage(), floor, victim.now);
             let is_idle = victim.rule().remaining_after(&usage, victim.now).is_idle();
             if !is_idle {
-                let harm = self.harm(victim, &usage);
+                let (rule, raised) = (victim.rule(), self.floors.raised_by(victim, &usage));
+                let harm = raised.map_or(0.0, |floor| {
+                    harm_of(
+                        rule.remaining_after(&floor, victim.now),
+                        rule.bounds().max_cost,
+                    )
+                });
                 if harm > most {
                     return Step::Return(Err(harm));
                 }
@@ -250,17 +341,6 @@ impl Table {
             self.floors.count_eviction(key);
         }
         Ok(self.slots.claimed(slot))
-    }
-
-    /// Zero if the key's floor would not rise, and otherwise more for a floor that would be higher
-    /// or last longer.
-    #[inline]
-    fn harm(&self, victim: &Snapshot<'_>, usage: &Usage) -> f64 {
-        self.floors.raised_by(victim, usage).map_or(0.0, |floor| {
-            let remaining = victim.rule().remaining_after(&floor, victim.now);
-            let used = (victim.rule().bounds().max_cost - remaining.permits) as f64;
-            (used * used + 1.0) * (remaining.reset_after.0 as f64 + 1.0)
-        })
     }
 
     /// Frees the histories of a few idle keys, and shrinks those that are mostly empty, so that
@@ -320,4 +400,12 @@ impl Table {
     pub fn evictions(&self) -> u64 {
         self.floors.evictions()
     }
+}
+
+/// The harm of raising a floor so that it leaves `remaining` of `max_cost`. It is above zero, and
+/// is more for a floor that is higher or lasts longer.
+#[inline]
+fn harm_of(remaining: Remaining, max_cost: u64) -> f64 {
+    let used = (max_cost - remaining.permits) as f64;
+    (used * used + 1.0) * (remaining.reset_after.0 as f64 + 1.0)
 }
