@@ -1,7 +1,7 @@
 //! Decisions a second on one `redis-server`, which must be installed, beside a bare counter.
 
 #[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../tests/support/redis.rs"]
+#[path = "../integration/tests/redis_server/mod.rs"]
 mod server;
 
 use std::time::{Duration, Instant};

@@ -67,6 +67,5 @@ pub use throttle::{ThrottledIo, ThrottledStream};
 #[doc = include_str!("../docs/limiters.md")]
 #[doc = include_str!("../docs/budgets.md")]
 #[cfg_attr(feature = "tokio", doc = include_str!("../docs/waiting.md"))]
-#[cfg_attr(feature = "tower", doc = include_str!("../docs/http.md"))]
 #[cfg_attr(feature = "redis", doc = include_str!("../docs/redis.md"))]
 struct Manual;

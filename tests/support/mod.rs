@@ -6,7 +6,6 @@ pub mod cases;
 pub mod limits;
 pub mod model;
 pub mod policies;
-pub mod redis;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;

@@ -1,6 +1,7 @@
 //! The layer in real servers, called by real clients on loopback.
 #![cfg(feature = "tonic")]
 
+#[path = "../../tests/support/mod.rs"]
 mod support;
 
 use std::convert::Infallible;

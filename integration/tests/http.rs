@@ -1,6 +1,7 @@
 //! The layer's decisions, in process.
 #![cfg(feature = "tower")]
 
+#[path = "../../tests/support/mod.rs"]
 mod support;
 
 use std::convert::Infallible;

@@ -1,6 +1,8 @@
 //! The Redis limiter, on servers that the tests start. Run them with `--ignored`.
 #![cfg(feature = "redis")]
 
+mod redis_server;
+#[path = "../../tests/support/mod.rs"]
 mod support;
 
 use std::process::{Command, Stdio};
@@ -9,10 +11,10 @@ use std::time::{Duration, Instant, SystemTime};
 
 use fastrand::Rng;
 use redis::aio::{ConnectionLike, MultiplexedConnection};
+use redis_server::{Server, eventually};
 use support::cases::{self, Answer, Subject, answer};
 use support::model::Shape;
 use support::policies::{cost, every_algorithm, in_exact_range, in_whole_range, pause};
-use support::redis::{Server, eventually};
 use support::{DAY, MS, SECOND, policy};
 use tickgate::ManualClock;
 use tickgate::redis::{Outage, RedisLimiter};
