@@ -1,7 +1,7 @@
 //! The two answers.
 
 use std::fmt;
-use std::num::NonZeroU32;
+use std::num::{NonZeroU32, NonZeroU64};
 use std::time::Duration;
 
 use crate::algorithm::{Remaining, State, Verdict};
@@ -44,10 +44,9 @@ pub(crate) struct Receipt {
     pub decided: Nanos,
     /// The state that the permits were booked on.
     pub before: State,
-    /// The limiter's refund epoch at the time.
-    pub epoch: u32,
-    /// Names the rule that `before` is in.
-    pub layout: NonZeroU32,
+    /// The limiter's refund epoch at the time, and below it the layout of `before`. As one word
+    /// they leave an answer made of whole words, which the compiler can keep in registers.
+    pub stamp: NonZeroU64,
 }
 
 impl Receipt {
@@ -56,9 +55,22 @@ impl Receipt {
         owner: 0,
         decided: Nanos::ZERO,
         before: State::FRESH,
-        epoch: 0,
-        layout: NonZeroU32::MAX,
+        stamp: NonZeroU64::MAX,
     };
+
+    #[inline]
+    pub fn stamp(epoch: u32, layout: NonZeroU32) -> NonZeroU64 {
+        NonZeroU64::from(layout) | u64::from(epoch) << 32
+    }
+
+    pub fn epoch(self) -> u32 {
+        (self.stamp.get() >> 32) as u32
+    }
+
+    /// Names the rule that `before` is in.
+    pub fn layout(self) -> NonZeroU32 {
+        NonZeroU32::new(self.stamp.get() as u32).unwrap_or(NonZeroU32::MAX)
+    }
 }
 
 impl Grant {
@@ -136,6 +148,7 @@ impl fmt::Debug for Grant {
 /// Why a call was refused, from [`Denied::reason`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[repr(u64)]
 pub enum Reason {
     /// Too few permits are left.
     Spent,

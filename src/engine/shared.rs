@@ -65,8 +65,7 @@ impl Shared {
             owner: self.id ^ key,
             decided: now,
             before,
-            epoch: self.refunds.epoch(),
-            layout: config.layout,
+            stamp: Receipt::stamp(self.refunds.epoch(), config.layout),
         }
     }
 

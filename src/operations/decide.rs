@@ -66,19 +66,40 @@ impl Handle<'_> {
         }
     }
 
-    /// As [`Self::try_acquire`]. It may pass by `reading`, an earlier one of the limit's own clock.
-    #[inline(always)]
-    pub(super) fn try_acquire_since(&self, cost: u64, reading: Option<Nanos>) -> Decision {
-        let (request, intent) = (Request::now(cost), Intent::Take);
-        by_fields(match (self.place, &self.policy) {
-            (Place::Whole(shared, word), _) => {
-                retry_in_word((shared, word), reading, request, intent)
+    /// As [`Self::try_acquire`], with the grant written in place, which is quicker than moving it.
+    /// It may pass by `reading`, an earlier one of the limit's own clock.
+    #[inline(never)]
+    pub(super) fn take_into(
+        &self,
+        cost: u64,
+        reading: Option<Nanos>,
+        grant: &mut Grant,
+    ) -> Result<(), Denied> {
+        let otherwise = || {
+            by_fields(decide_any(
+                self.place,
+                self.policy.as_ref(),
+                Request::now(cost),
+                Intent::Take,
+            ))
+        };
+        *grant = match self
+            .place
+            .cell()
+            .filter(|cell| self.policy.is_none() && !cell.word.load().is_sealed())
+        {
+            Some(cell) => {
+                cell.retry_in_word(reading, Request::now(cost), Intent::Take, otherwise)?
             }
-            (Place::Key(table, key), None) => retry_in_word((table, key), reading, request, intent),
-            (Place::Key(table, key), policy) => {
-                decide_on_heap((table, key), policy.as_ref(), request, intent)
-            }
-        })
+            None => self.try_acquire_slowly(cost)?,
+        };
+        Ok(())
+    }
+
+    /// Keeps a second copy of the fast path out of [`Self::take_into`].
+    #[inline(never)]
+    fn try_acquire_slowly(&self, cost: u64) -> Decision {
+        self.try_acquire(cost)
     }
 
     /// Takes `cost` under the default policy, for a limiter that has no pauses and no queues.
@@ -174,8 +195,7 @@ fn by_fields(decision: Decision) -> Decision {
                     owner,
                     decided,
                     before,
-                    epoch,
-                    layout,
+                    stamp,
                 },
         }) => Ok(Grant {
             cost,
@@ -185,8 +205,7 @@ fn by_fields(decision: Decision) -> Decision {
                 owner,
                 decided,
                 before,
-                epoch,
-                layout,
+                stamp,
             },
         }),
         Err(Denied {
@@ -231,10 +250,17 @@ fn decide_on_heap<'a>(
 
 #[inline(never)]
 fn decide_without_slot(place: Place<'_>, request: Request, intent: Intent) -> Decision {
-    let declined = |_| Err(Denied::never(Reason::Spent, Remaining::NONE));
-    let first_call = |cell: Cell<'_>| cell.try_in_word(request, Intent::Take, declined);
     if let (Place::Key(table, key), Intent::Take) = (place, intent)
-        && let Some(grant) = table.try_insert(key, request.cost, first_call)
+        && let Some(grant) = table.try_insert(
+            key,
+            request.cost,
+            #[inline(always)]
+            |cell| {
+                cell.try_in_word(request, Intent::Take, |_| {
+                    Err(Denied::never(Reason::Spent, Remaining::NONE))
+                })
+            },
+        )
     {
         return Ok(grant);
     }

@@ -27,7 +27,7 @@ impl Handle<'_> {
         }
         match grant.cost.checked_sub(true_cost) {
             Some(0) => {}
-            Some(amount) if self.add_back(grant.receipt.epoch, amount) => {}
+            Some(amount) if self.add_back(grant.receipt.epoch(), amount) => {}
             Some(amount) => self.give_back(&grant, amount),
             None => self.overdraw(true_cost - grant.cost),
         }
@@ -60,7 +60,7 @@ impl Handle<'_> {
                 return Step::Retry;
             }
             // A refund left open since the grant may be waiting for it, or may have left a gap.
-            let is_alone = grant.receipt.epoch == snapshot.shared.refunds.epoch();
+            let is_alone = grant.receipt.epoch() == snapshot.shared.refunds.epoch();
             let bucket = snapshot.rule().as_bucket().filter(|_| is_alone);
             match bucket.and_then(|bucket| bucket.add_back(snapshot.state, snapshot.now, amount)) {
                 Some(state) if state == snapshot.state => Step::Return(Some(false)),
@@ -94,12 +94,12 @@ impl Handle<'_> {
                 returned: 0,
                 is_open: true,
                 is_retry: false,
-                epoch_when_decided: receipt.epoch,
+                epoch_when_decided: receipt.epoch(),
                 epoch_when_asked: snapshot.shared.refunds.epoch().wrapping_add(1),
                 gaps: 0,
             };
             let is_void = snapshot.rule().as_bucket().is_none()
-                && records.was_reset(key, receipt.epoch, refund.end <= now);
+                && records.was_reset(key, receipt.epoch(), refund.end <= now);
             if is_void || snapshot.remaining().is_idle() {
                 return Step::Return(None);
             }
@@ -112,11 +112,11 @@ impl Handle<'_> {
             snapshot.edit(|usage| {
                 let before = usage.state;
                 refund.gaps = gaps_since(&refund, earlier);
-                apply(snapshot, usage, &mut refund, receipt.layout);
+                apply(snapshot, usage, &mut refund, receipt.layout());
                 // Only a change to the state can have uncovered earlier refunds.
                 let open = (usage.state != before || record.is_none()).then(|| {
                     let mut open = earlier.to_vec();
-                    insert(&mut open, refund, receipt.layout);
+                    insert(&mut open, refund, receipt.layout());
                     apply_all(snapshot, usage, &mut open);
                     open
                 });
@@ -146,7 +146,7 @@ impl Handle<'_> {
             None => insert(
                 &mut records.keep(key, now, expires).open,
                 refund,
-                receipt.layout,
+                receipt.layout(),
             ),
         }
         is_held

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::handle::Handle;
 use crate::algorithm::Remaining;
-use crate::decision::{Decision, Denied, Grant};
+use crate::decision::{Denied, Grant};
 use crate::time::Nanos;
 
 /// Up to this many charges are compared in pairs to find those on the same limit.
@@ -123,7 +123,7 @@ impl<'a, L: Charges<'a>> All<L> {
     /// # Errors
     ///
     /// If any limit refuses. None is charged then.
-    #[inline]
+    #[inline(always)]
     pub fn try_acquire(self) -> Result<L::Grants, Refused> {
         let mut grants = self.0.blank_grants();
         try_all(self.0.as_ref(), grants.as_mut())?;
@@ -165,13 +165,13 @@ fn try_each<'a>(charges: &[Charge<'a>], grants: &mut [Grant]) -> Result<(), Refu
             decision.err()
         },
         #[inline(always)]
-        |charge| {
+        |charge, grant| {
             let look = last_look
                 .get()
                 .filter(|(clock, _)| clock.is_same_counter(&charge.handle.shared().clock));
             charge
                 .handle
-                .try_acquire_since(charge.cost, look.map(|(_, reading)| reading))
+                .take_into(charge.cost, look.map(|(_, reading)| reading), grant)
         },
     )
 }
@@ -182,15 +182,19 @@ pub(super) fn take_each<'a>(
     charges: &[Charge<'a>],
     grants: &mut [Grant],
     peek: impl Fn(&Charge<'a>) -> Option<Denied>,
-    take: impl Fn(&Charge<'a>) -> Decision,
+    take: impl Fn(&Charge<'a>, &mut Grant) -> Result<(), Denied>,
 ) -> Result<(), Refused> {
-    let refusal = |index: usize| peek(&charges[index]).map(|denied| Refused { index, denied });
     // The first needs no look before it is charged, because its refusal leaves nothing to undo.
-    if let Some(refused) = (1..charges.len())
-        .filter_map(refusal)
-        .reduce(Refused::longer)
-    {
-        return Err(refusal(0).map_or(refused, |first| first.longer(refused)));
+    let mut longest = None::<Refused>;
+    for (index, charge) in charges.iter().enumerate().skip(1) {
+        if let Some(denied) = peek(charge) {
+            let refused = Refused { index, denied };
+            longest = Some(longest.map_or(refused, |longest| longest.longer(refused)));
+        }
+    }
+    if let Some(refused) = longest {
+        let first = peek(&charges[0]).map(|denied| Refused { index: 0, denied });
+        return Err(first.map_or(refused, |first| first.longer(refused)));
     }
     let mut taken = Taken {
         charges,
@@ -198,7 +202,7 @@ pub(super) fn take_each<'a>(
         count: 0,
     };
     for (index, charge) in charges.iter().enumerate() {
-        taken.grants[index] = take(charge).map_err(|denied| Refused { index, denied })?;
+        take(charge, &mut taken.grants[index]).map_err(|denied| Refused { index, denied })?;
         taken.count += 1;
     }
     taken.count = 0;

@@ -150,7 +150,7 @@ impl<'a> Line<'a> {
                 charges,
                 grants,
                 |charge| decide(charge, Intent::Peek).err(),
-                |charge| decide(charge, Intent::Take),
+                |charge, grant| decide(charge, Intent::Take).map(|taken| *grant = taken),
             )
             .err()
         };
