@@ -109,7 +109,7 @@ impl Grant {
         })
     }
 
-    /// How many permits were taken.
+    /// How many permits were taken. It is zero for the answer to a `peek`.
     #[inline]
     pub fn cost(&self) -> u64 {
         self.cost
@@ -127,7 +127,7 @@ impl Grant {
         self.remaining.permits
     }
 
-    /// How long after the decision the limiter is as new, if nothing more is taken.
+    /// How long after the decision the whole allowance is back, if nothing more is taken.
     #[inline]
     pub fn reset_after(&self) -> Duration {
         self.remaining.reset_after.into()
@@ -218,7 +218,9 @@ impl Denied {
         self.reason
     }
 
-    /// The shortest wait after which the same call passes, if nobody else takes permits.
+    /// The shortest wait after which the same call passes, if nobody else takes permits. While
+    /// callers are queued on a window or a log, it is only a lower bound.
+    ///
     /// `None` means that waiting does not help, and [`reason`](Self::reason) tells why.
     #[inline]
     pub fn retry_after(&self) -> Option<Duration> {
@@ -234,7 +236,7 @@ impl Denied {
         self.remaining.permits
     }
 
-    /// How long after the decision the limiter is as new, if nothing more is taken.
+    /// How long after the decision the whole allowance is back, if nothing more is taken.
     #[inline]
     pub fn reset_after(&self) -> Duration {
         self.remaining.reset_after.into()

@@ -17,8 +17,12 @@ use crate::table::{RandomKeyState, Table, fingerprint};
 ///
 /// Each method that takes a key is [`Limiter`](crate::Limiter)'s of that name, for that key.
 /// Keys are borrowed and only hashed, never stored. A key whose allowance is whole again leaves
-/// its slot to the next key that needs one, so there is nothing to clean up. When the table is
-/// full, a new key evicts a little-used one, and what that one had used is not forgotten.
+/// its place in the table to the next key that needs one, so there is nothing to clean up.
+///
+/// When the table is full, a new key evicts a little-used one. What that one had used is kept in a
+/// record that it shares with other keys, and each of those starts from the record when it enters
+/// the table. So no key gains by being evicted, and it is newcomers who pay: about one permit each
+/// for a flood of three times the capacity. The record refills at the policy's rate.
 ///
 /// ```
 /// use tickgate::KeyedLimiter;
@@ -36,8 +40,9 @@ pub struct KeyedLimiter<K: ?Sized, S = RandomKeyState> {
 }
 
 impl<K: ?Sized> KeyedLimiter<K> {
-    /// With room for `capacity` keys that are active at once, at 32 bytes each. The memory is
-    /// touched only as keys come. A log's history and a key's own policy take more.
+    /// With room for `capacity` keys that have permits in use at once, at up to 32 bytes each. The
+    /// memory is touched only as keys come. A key takes more if it has its own policy, or
+    /// [a history](Self::with_history_budget).
     ///
     /// # Errors
     ///
@@ -50,7 +55,7 @@ impl<K: ?Sized> KeyedLimiter<K> {
     ///
     /// # Errors
     ///
-    /// As for [`new`](Self::new).
+    /// If the capacity is not from 1 to 2²⁸, or the memory cannot be allocated.
     pub fn with_clock(policy: Policy, capacity: usize, clock: Clock) -> Result<Self, Error> {
         Ok(Self {
             table: Table::new(policy, capacity, clock)?,
@@ -65,7 +70,8 @@ impl<K: ?Sized> KeyedLimiter<K> {
         Self::new(policy, 100_000).expect("3.2 MB can be allocated")
     }
 
-    /// Swaps the default, [`RandomKeyState`], for another hasher, before any key is used.
+    /// Swaps the default, [`RandomKeyState`], for another hasher. Call it before any key is used:
+    /// keys get new hashes, so they would lose what they had used, and their pauses and grants.
     ///
     /// Keys with equal hashes share a limit, so all 64 bits must be well mixed, and where
     /// callers choose their keys they must not be able to find a collision.
@@ -87,8 +93,10 @@ impl<K: ?Sized> KeyedLimiter<K> {
 }
 
 impl<K: ?Sized, S: BuildHasher> KeyedLimiter<K, S> {
-    /// Before any key is used, makes it as if every key had `permits` now instead of the whole
-    /// allowance. A key first seen later has what has come back since.
+    /// Makes it as if every key had `permits` now instead of the whole allowance. A key first seen
+    /// later has that, and what has come back since. It does nothing on a leaky bucket.
+    ///
+    /// Call it before any key is used: keys that are already in the table keep what they have.
     #[must_use]
     pub fn starting_at(self, permits: u64) -> Self {
         for floor in self.table.floors() {
@@ -97,7 +105,8 @@ impl<K: ?Sized, S: BuildHasher> KeyedLimiter<K, S> {
         self
     }
 
-    /// The policy in force.
+    /// The limiter's default policy, which decides every call that does not name
+    /// [its own](Handle::with_policy).
     pub fn policy(&self) -> Policy {
         self.table.shared.policy()
     }
@@ -107,12 +116,13 @@ impl<K: ?Sized, S: BuildHasher> KeyedLimiter<K, S> {
     ///
     /// # Errors
     ///
-    /// As there.
+    /// If the algorithm differs, other than to or from `blocked` and `unlimited`. The old policy
+    /// then stays in force.
     pub fn set_policy(&self, policy: Policy) -> Result<(), Error> {
         self.table.set_policy(policy)
     }
 
-    /// How many keys have a slot and are not as new. It walks the whole table.
+    /// How many keys in the table have permits in use, a pause or waiters. It walks the whole table.
     pub fn live_keys(&self) -> usize {
         let is_live = |cell: &Cell<'_>| {
             let is_live = cell.update(|key| {
@@ -124,14 +134,17 @@ impl<K: ?Sized, S: BuildHasher> KeyedLimiter<K, S> {
         self.table.keys().filter(is_live).count()
     }
 
-    /// How many calls have found no idle slot, and evicted another key. If this grows, the
-    /// capacity is too small.
+    /// How many calls have made room for their key by evicting one that still had permits in use.
+    /// If this keeps growing, the capacity is too small.
     pub fn overflowed_calls(&self) -> u64 {
         self.table.evictions()
     }
 
-    /// Sets how many bytes the histories of a log or slices may take together, 256 MiB by default.
-    /// A key's first 14 entries do not count.
+    /// Sets how many bytes the keys' histories may take together, 256 MiB by default.
+    ///
+    /// Only `sliding_log` and `sliced_window` keep a history. It has an entry of 16 bytes for each
+    /// instant or slice in which the key took permits that still count. A history of up to about a
+    /// dozen entries is always allowed, and is not counted.
     ///
     /// A history that would grow past the budget joins neighbouring entries instead. Its permits
     /// then come back later than the policy says, and never sooner.
@@ -141,7 +154,7 @@ impl<K: ?Sized, S: BuildHasher> KeyedLimiter<K, S> {
         self
     }
 
-    /// How many times a history has been made coarser to stay within
+    /// How many times a history has joined entries to stay within
     /// [the budget](Self::with_history_budget). If this grows, the budget is too small.
     pub fn coarsened_histories(&self) -> u64 {
         self.table.shared.budget.coarsenings.load(Relaxed)
@@ -309,7 +322,8 @@ impl<K: ?Sized, S: BuildHasher> KeyedLimiter<K, S> {
     ///
     /// # Errors
     ///
-    /// As there, and as soon as the wait is known to be longer.
+    /// If the cost can never pass or the key's queue is full, and as soon as the wait is known to
+    /// be longer than `max_wait`.
     #[inline]
     pub fn acquire_blocking_within<Q: Hash + ?Sized>(
         &self,
@@ -345,7 +359,8 @@ impl<K: ?Sized, S: BuildHasher> KeyedLimiter<K, S> {
     ///
     /// # Errors
     ///
-    /// As there, and as soon as the wait is known to be longer.
+    /// If the cost can never pass or the key's queue is full, and as soon as the wait is known to
+    /// be longer than `max_wait`.
     #[cfg(feature = "tokio")]
     #[inline]
     pub fn acquire_within<'a, Q: Hash + ?Sized>(

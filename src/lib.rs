@@ -14,15 +14,26 @@
 //!
 //! # The promise
 //!
+//! A *decision* is a call that answers at once, such as `try_acquire`, `reserve` or `peek`.
+//!
 //! 1. **Never over.** No interleaving of threads, stall, idle time or huge cost admits more than
-//!    the policy allows, and neither does a clock that steps back by up to 10 s.
+//!    the policy allows, and neither does a clock that steps back by up to 10 s. Permits that were
+//!    refunded may be spent again.
 //! 2. **Never needlessly under.** Only the policy refuses a call, and a refusal costs nothing.
+//!    These can refuse early: a [`KeyedLimiter`] that is over its capacity, a log that is over its
+//!    [memory budget](KeyedLimiter::with_history_budget), a [`ShardedLimiter`] by up to 1%, a
+//!    limit that [`all`] has charged and is about to refund, and an extreme policy whose time has
+//!    wrapped (see "Range and precision" in `docs/algorithms.md`).
 //! 3. **The wait is true.** After [`Denied::retry_after`] the same call passes, if nobody else
-//!    has taken permits.
-//! 4. **Lock-free.** A decision takes no lock, allocates nothing, makes no system call and needs
-//!    no background thread. Only a thread's first call may allocate, on a sharded limiter or on
-//!    one whose policy has been changed. Several limits at once may take a refund's lock to undo a
-//!    charge.
+//!    has taken permits or is queued for them.
+//! 4. **Lock-free.** A decision never waits for a lock, and needs no background thread.
+//!    - [`all`] may take a refund's lock to undo a charge. Refunds, pauses, resets, changes of
+//!      policy and waiters take locks among themselves.
+//!    - A decision allocates only when a log's history grows or is rebuilt, when a key comes under
+//!      its own policy, when it evicts a key with either, and on a thread's first call.
+//!    - It asks the operating system for the time once in 10 ms, or on every call where the CPU's
+//!      counter cannot be trusted. A new key yields its thread if other threads are taking every
+//!      place that it could have.
 #![forbid(unsafe_code)]
 #![warn(missing_docs, missing_debug_implementations)]
 

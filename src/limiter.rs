@@ -46,7 +46,8 @@ impl Limiter {
         }
     }
 
-    /// Starts with `permits` instead of the whole allowance: zero for empty.
+    /// Starts with `permits` instead of the whole allowance: zero for empty. It is
+    /// [`lower_to`](Self::lower_to), so it never adds permits and does nothing on a leaky bucket.
     ///
     /// ```
     /// let limiter = tickgate::Limiter::new("100/h burst 50".parse()?).starting_at(5);
@@ -59,7 +60,8 @@ impl Limiter {
         self
     }
 
-    /// The policy in force.
+    /// The policy that the limiter was built with, or the last that [`set_policy`](Self::set_policy)
+    /// accepted.
     pub fn policy(&self) -> Policy {
         self.shared.policy()
     }
@@ -113,8 +115,8 @@ impl Limiter {
     ///
     /// # Errors
     ///
-    /// If that time is more than `max_wait` away or further than the policy can book, or if a
-    /// leaky bucket would overflow. Nothing is taken then.
+    /// If that time is more than `max_wait` away or further than the policy can book (a year for
+    /// most), if callers are waiting, or if a leaky bucket would overflow. Nothing is taken then.
     #[inline(always)]
     pub fn reserve(&self, cost: u64, max_wait: Duration) -> Result<Grant, Denied> {
         self.handle().reserve(cost, max_wait)
@@ -153,7 +155,8 @@ impl Limiter {
         self.handle().take_up_to(most)
     }
 
-    /// Gives a grant's permits back. Another limiter's grant gives nothing.
+    /// Gives a grant's permits back, which is also how to cancel a reservation. Another limiter's
+    /// grant gives nothing.
     ///
     /// A bucket gets them back at any time, up to its burst. A window or a log gets them back for
     /// as long as it still counts them. Reservations that are ahead keep their times, so permits
@@ -171,8 +174,9 @@ impl Limiter {
         self.handle().refund(grant);
     }
 
-    /// Replaces a grant's cost with the true one. What was over is refunded, and what was short
-    /// is taken, as debt if it is not there.
+    /// Replaces a grant's cost with the true one. If the true cost is lower, the difference is
+    /// refunded. If it is higher, the difference is taken even if it is not there, and later calls
+    /// wait until that debt is paid off. Another limiter's grant changes nothing.
     ///
     /// ```
     /// let limiter = tickgate::Limiter::new("fixed_window 1000/h".parse()?);
@@ -187,7 +191,8 @@ impl Limiter {
     }
 
     /// Lets nothing start for `duration`, as an upstream's `Retry-After` asks. It never shortens a
-    /// pause. When the pause ends, a bucket admits one call and then goes on at its rate.
+    /// pause. When the pause ends, a bucket admits one call, of any cost up to its burst, and then
+    /// goes on at its rate.
     ///
     /// ```
     /// let limiter = tickgate::Limiter::new("10/s".parse()?);
@@ -205,8 +210,8 @@ impl Limiter {
         self.handle().lower_to(remaining);
     }
 
-    /// Restores the whole allowance and ends a pause. A window or a log then has nothing to
-    /// return for earlier grants.
+    /// Restores the whole allowance and ends a pause. On a window or a log, refunding a grant from
+    /// before the reset then gives nothing.
     pub fn reset(&self) {
         self.handle().reset();
     }
@@ -250,7 +255,8 @@ impl Limiter {
     ///
     /// # Errors
     ///
-    /// As there, and as soon as the wait is known to be longer. Nothing is taken then.
+    /// If the cost can never pass or the queue is full, and as soon as the wait is known to be
+    /// longer than `max_wait`. Nothing is taken then.
     #[inline]
     pub fn acquire_blocking_within(&self, cost: u64, max_wait: Duration) -> Result<Grant, Denied> {
         self.handle().acquire_blocking_within(cost, max_wait)
@@ -289,7 +295,8 @@ impl Limiter {
     ///
     /// # Errors
     ///
-    /// As there, and as soon as the wait is known to be longer. Nothing is taken then.
+    /// If the cost can never pass or the queue is full, and as soon as the wait is known to be
+    /// longer than `max_wait`. Nothing is taken then.
     #[cfg(feature = "tokio")]
     #[inline]
     pub fn acquire_within(

@@ -84,12 +84,17 @@ impl<'a> Handle<'a> {
 
     /// The same key under its own policy, such as a customer's plan.
     ///
-    /// Name the policy on each call. When a key comes under another policy than at its last call,
-    /// what it has used carries over as in [`set_policy`](crate::Limiter::set_policy). A decision
-    /// that names none puts the key back under the limiter's policy, while a refund, a pause or a
-    /// reset that names none leaves it as it is.
+    /// Name the policy on each call that takes permits. When a key moves to another policy, what it
+    /// has used carries over as in [`set_policy`](crate::Limiter::set_policy).
     ///
-    /// The algorithm must be the limiter's, or else the policy `unlimited` or `blocked`. Under any
+    /// | Operation | If the handle names a policy | If it names none |
+    /// |---|---|---|
+    /// | `try_acquire`, `reserve`, `take_up_to`, `acquire`, a charge in `all` | Moves the key to it | Moves the key back to the limiter's |
+    /// | `refund`, `settle`, `pause_for`, `lower_to` | Moves the key to it | Acts under the policy that the key has |
+    /// | `peek`, `available`, a cost of zero | Answers under it, and moves nothing | Answers under the limiter's, and moves nothing |
+    /// | `reset` | Moves nothing | Moves nothing |
+    ///
+    /// The policy must have the limiter's algorithm, or be `unlimited` or `blocked`. Under any
     /// other, calls are refused with [`Reason::WrongAlgorithm`](crate::Reason::WrongAlgorithm).
     ///
     /// ```
@@ -110,7 +115,8 @@ impl<'a> Handle<'a> {
         }
     }
 
-    /// The policy that this handle decides under.
+    /// The policy given to [`with_policy`](Self::with_policy), or else the limiter's default. It
+    /// does not tell which policy the key's last call named.
     pub fn policy(&self) -> Policy {
         self.policy.unwrap_or_else(|| self.shared().policy())
     }

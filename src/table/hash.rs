@@ -13,16 +13,19 @@ const READY: usize = 6;
 
 /// The default hasher of keyed limiters. Each one has its own random 128-bit seed.
 ///
-/// A key is read as a sequence of 64-bit numbers. An integer is one number, and so is a run of
-/// bytes, by way of [PolymurHash]. The sequence is hashed by multilinear multiply-shift, which
-/// is strongly universal ([Kaser and Lemire](https://arxiv.org/abs/1202.4961)). So
-/// two different keys with n bytes of text or less have the same hash with a probability of at
-/// most n × 2⁻⁶⁰ + 2⁻⁶⁴, however they were chosen.
+/// Two keys with the same hash would share a limit. With this hasher, callers who choose their keys
+/// cannot arrange that: two different keys of at most n bytes collide with a probability of at most
+/// n × 2⁻⁶⁰ + 2⁻⁶⁴, which is about 10⁻¹⁶ for 100 bytes.
 ///
 /// That assumes that whoever chooses the keys sees neither the seed nor any hash, and that the
 /// key's [`Hash`] writes different data for different keys, as derived ones do. It is not a
 /// cryptographic hash. For one that is, pass [`RandomState`] to
 /// [`with_hasher`](crate::KeyedLimiter::with_hasher).
+///
+/// The bound comes from two steps. First each part of the key becomes a 64-bit number: an integer
+/// as it is, and a string by way of [PolymurHash]. Then each number is multiplied by its own secret,
+/// and the hash is the high half of the sum. That is multilinear hashing, which
+/// [Kaser and Lemire](https://arxiv.org/abs/1202.4961) show to be strongly universal.
 ///
 /// [PolymurHash]: https://github.com/orlp/polymur-hash
 ///
@@ -61,7 +64,10 @@ impl RandomKeyState {
     }
 
     /// With a given seed, which must be as secret and as random as the one from [`new`](Self::new).
-    /// The same seed gives the same hashes in every process and in every release.
+    ///
+    /// The same seed gives the same hashes in every process and every release of this crate, as
+    /// long as the key's [`Hash`] writes the same data. The standard library does not promise that
+    /// for its own types across Rust versions or platforms.
     pub fn with_seed(seed: u128) -> Self {
         Self(Arc::new(Secrets {
             seed,
