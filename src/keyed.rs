@@ -78,7 +78,7 @@ impl<K: ?Sized> KeyedLimiter<K> {
     ///
     /// ```
     /// let limiter = tickgate::KeyedLimiter::<u64>::new("10/s".parse()?, 1000)?
-    ///     .with_hasher(foldhash::fast::RandomState::default());
+    ///     .with_hasher(std::hash::RandomState::new());
     /// assert!(limiter.try_acquire(&7, 1).is_ok());
     /// # Ok::<(), tickgate::Error>(())
     /// ```
