@@ -42,6 +42,8 @@ pub(crate) struct Tail {
     live: u64,
     /// The running total of the entry before those.
     released: u64,
+    /// The oldest of those, if there are any.
+    oldest: Entry,
 }
 
 impl Tail {
@@ -54,37 +56,34 @@ impl Tail {
         }
     }
 
-    #[inline(always)]
-    fn passes(&self, history: &impl History, count: u64, test: impl Fn(Entry) -> bool) -> bool {
-        count == 0 || test(self.entry(history, count - 1))
-    }
-
-    /// How many entries in a row, from the newest and at most `most`, pass `test`. It tries
-    /// `guess` and one fewer, which in steady traffic is the answer, and then bisects.
-    #[inline(always)]
+    /// How many entries in a row, from the newest and at most `most`, pass `test`.
+    ///
+    /// It looks first at the two entries below `most`, because in steady traffic the answer has
+    /// moved by one at most, and then bisects.
+    #[inline(never)]
     fn count_while(
-        &self,
+        newest: Entry,
+        place: u64,
         history: &impl History,
-        most: u64,
-        guess: u64,
+        (least, most): (u64, u64),
         test: impl Fn(Entry) -> bool,
     ) -> u64 {
-        let (mut low, mut high) = if !self.passes(history, guess, &test) {
-            if self.passes(history, guess - 1, &test) {
-                return guess - 1;
-            }
-            (0, guess - 1)
-        } else if guess == most || !self.passes(history, guess + 1, &test) {
-            return guess;
-        } else {
-            (guess + 1, most)
-        };
+        let (mut low, mut high, mut near_probes) = (least, most, 2);
         while low < high {
-            let middle = high - (high - low) / 2;
-            if self.passes(history, middle, &test) {
-                low = middle;
+            let probe = if near_probes > 0 {
+                high
             } else {
-                high = middle - 1;
+                high - (high - low) / 2
+            };
+            near_probes -= 1;
+            if test(if probe == 1 {
+                newest
+            } else {
+                history.entry(place.wrapping_sub(probe - 1))
+            }) {
+                low = probe;
+            } else {
+                high = probe - 1;
             }
         }
         low
@@ -122,7 +121,7 @@ impl Log {
     /// The fields of the place and the expiry, whose widths follow the size of the ring.
     #[inline(always)]
     fn fields(&self, places: u64) -> (Field, Field) {
-        let place = self.count.then(places.saturating_sub(1));
+        let place = self.count.then_bits(places.max(1).trailing_zeros());
         (place, place.then_rest())
     }
 
@@ -226,12 +225,34 @@ impl Algorithm for Log {
             count: self.count.unpack(state),
             live: 0,
             released: 0,
+            oldest: newest,
         };
         // The oldest place has always expired, and gives the total before the others.
         let most = place_field.max.max(1);
         let guess = place.wrapping_sub(history.cursor()).wrapping_add(1) & place_field.max;
-        tail.live = tail.count_while(history, most, guess, |entry| entry.expiry > tail.now.tick);
-        tail.released = tail.entry(history, tail.live).total;
+        let (tick, mut live) = (tail.now.tick, guess);
+        let is_live = move |entry: Entry| entry.expiry > tick;
+        let (mut oldest, mut expired) = (
+            tail.entry(history, live.saturating_sub(1)),
+            tail.entry(history, live),
+        );
+        let (is_too_many, is_too_few) = (
+            live > 0 && !is_live(oldest),
+            live < most && is_live(expired),
+        );
+        if is_too_many || is_too_few {
+            let range = if is_too_many {
+                (0, live - 1)
+            } else {
+                (live + 1, most)
+            };
+            live = Tail::count_while(newest, place, history, range, is_live);
+            (oldest, expired) = (
+                tail.entry(history, live.saturating_sub(1)),
+                tail.entry(history, live),
+            );
+        }
+        (tail.live, tail.oldest, tail.released) = (live, oldest, expired.total);
         tail
     }
 
@@ -249,16 +270,25 @@ impl Algorithm for Log {
         request: Request,
     ) -> Result<Booking<Tail>, Nanos> {
         let total = tail.newest.total.wrapping_add(request.cost);
-        let fits_after = |released: u64| total.wrapping_sub(released) <= self.bounds.max_cost;
+        let amount = self.bounds.max_cost;
+        let fits_after = move |released: u64| total.wrapping_sub(released) <= amount;
         let (mut expiry, mut delay) = (self.expiry_of(tail.now), Nanos::ZERO);
         if !fits_after(tail.released) || tail.newest.expiry > expiry {
             let mut start = self.start_tick(tail.newest.expiry);
             if !fits_after(tail.released) {
                 // The call waits for the oldest entry whose expiry makes room.
-                let enough = tail.count_while(history, tail.live, tail.live, |entry| {
-                    fits_after(entry.total)
-                });
-                start = start.max(tail.entry(history, enough.saturating_sub(1)).expiry);
+                let mut freeing = tail.oldest;
+                if !fits_after(freeing.total) {
+                    let enough = Tail::count_while(
+                        tail.newest,
+                        tail.place,
+                        history,
+                        (0, tail.live),
+                        move |entry| fits_after(entry.total),
+                    );
+                    freeing = tail.entry(history, enough.saturating_sub(1));
+                }
+                start = start.max(freeing.expiry);
             }
             let wait = self.grid.start_of(start).since(tail.now.time);
             delay = request.accept(wait, self.bounds.max_delay)?;

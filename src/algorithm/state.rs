@@ -48,7 +48,12 @@ impl Field {
     /// The field above this one, wide enough for `max`.
     #[inline]
     pub fn then(self, max: u64) -> Self {
-        Self::new(self.end, u64::BITS - max.leading_zeros())
+        self.then_bits(u64::BITS - max.leading_zeros())
+    }
+
+    #[inline]
+    pub fn then_bits(self, bits: u32) -> Self {
+        Self::new(self.end, bits)
     }
 
     /// All the bits above this field.

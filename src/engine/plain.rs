@@ -116,14 +116,15 @@ impl Cell<'_> {
         .retry(&NoHistory, lost_at, otherwise)
     }
 
-    /// Decides for a state that is on the heap, under `own` if that is given.
+    /// Decides for a state that is on the heap, under `own` if that is given. It tries once, or
+    /// if it `IS_RETRY`, until there is an answer or it is declined.
     #[inline(always)]
-    pub fn decide_on_heap(
+    pub fn decide_on_heap<const IS_RETRY: bool>(
         self,
         own: Option<&Policy>,
         request: Request,
         intent: Intent,
-        otherwise: impl FnOnce() -> Decision,
+        otherwise: impl FnOnce(Miss) -> Decision,
     ) -> Decision {
         let config = &mut None;
         let (default, sealed) = (self.shared.configs.current_in(config), self.word.load());
@@ -133,37 +134,27 @@ impl Cell<'_> {
             .get(self.index)
             .map(|pointer| pointer.load())
         else {
-            return otherwise();
+            return otherwise(Miss::Declined);
         };
         let Some(heap) = loaded.as_deref().filter(|heap| {
             heap.origin == sealed
                 && self.word.load() == sealed
                 && heap.config.decides_for(own, default)
         }) else {
-            return otherwise();
+            return otherwise(Miss::Declined);
         };
-        Call {
+        let call = Call {
             cell: self,
             default,
             heap: Some(heap),
             request,
             intent,
+        };
+        if IS_RETRY {
+            call.retry(&heap.ring, None, || otherwise(Miss::Declined))
+        } else {
+            call.try_once(&heap.ring, otherwise)
         }
-        .try_once(
-            &heap.ring,
-            #[inline(always)]
-            move |miss| match miss {
-                Miss::Declined => otherwise(),
-                _ => Call {
-                    cell: self,
-                    default,
-                    heap: Some(heap),
-                    request,
-                    intent,
-                }
-                .retry_on_heap(heap, otherwise),
-            },
-        )
     }
 }
 
@@ -270,11 +261,6 @@ impl<'a> Call<'a> {
             };
             otherwise(miss)
         })
-    }
-
-    #[inline(never)]
-    fn retry_on_heap(self, heap: &HeapState, otherwise: impl FnOnce() -> Decision) -> Decision {
-        self.retry(&heap.ring, None, otherwise)
     }
 
     #[inline(always)]

@@ -118,7 +118,7 @@ impl Handle<'_> {
             Place::Whole(shared, word) => decide_in_word((shared, word), request, intent),
             Place::Key(table, key) => match &self.policy {
                 None => decide_in_word((table, key), request, intent),
-                policy => by_fields(decide_on_heap(
+                policy => by_fields(decide_on_heap::<false>(
                     (table, key),
                     policy.as_ref(),
                     request,
@@ -172,7 +172,7 @@ fn decide_in_word<'a>(target: impl Target<'a>, request: Request, intent: Intent)
         #[inline(always)]
         move |miss| {
             by_fields(match miss {
-                Miss::Declined => decide_on_heap(target, None, request, intent),
+                Miss::Declined => decide_on_heap::<false>(target, None, request, intent),
                 Miss::Lost(now) => retry_in_word(target, after_lost_race(now), request, intent),
                 Miss::Stale => retry_in_word(target, None, request, intent),
             })
@@ -227,7 +227,7 @@ fn retry_in_word<'a>(
     request: Request,
     intent: Intent,
 ) -> Decision {
-    let on_heap = move || decide_on_heap(target, None, request, intent);
+    let on_heap = move || decide_on_heap::<false>(target, None, request, intent);
     match target.cell() {
         Some(cell) => cell.retry_in_word(lost_at, request, intent, on_heap),
         None => decide_without_slot(target.place(), request, intent),
@@ -235,17 +235,29 @@ fn retry_in_word<'a>(
 }
 
 #[inline(never)]
-fn decide_on_heap<'a>(
+fn decide_on_heap<'a, const IS_RETRY: bool>(
     target: impl Target<'a>,
     policy: Option<&Policy>,
     request: Request,
     intent: Intent,
 ) -> Decision {
-    let any = move || decide_any(target.place(), policy, request, intent);
-    match target.cell() {
-        Some(cell) => cell.decide_on_heap(policy, request, intent, any),
-        None => any(),
-    }
+    let Some(cell) = target.cell() else {
+        return decide_any(target.place(), policy, request, intent);
+    };
+    cell.decide_on_heap::<IS_RETRY>(
+        policy,
+        request,
+        intent,
+        #[inline(always)]
+        move |miss| {
+            match miss {
+                Miss::Declined => return decide_any(target.place(), policy, request, intent),
+                Miss::Lost(now) => _ = after_lost_race(now),
+                Miss::Stale => {}
+            }
+            decide_on_heap::<true>(target, policy, request, intent)
+        },
+    )
 }
 
 #[inline(never)]

@@ -52,7 +52,8 @@ impl Handle<'_> {
 
     #[inline(never)]
     fn give_back(&self, grant: &Grant, amount: u64) {
-        let added_back = self.adjust(|snapshot| {
+        let may_be_bucket = self.shared().configs.current().rule.as_bucket().is_some();
+        let add_back = |snapshot: &Snapshot<'_>| {
             // A pause that is over must not take these permits for a burst saved up during it.
             if snapshot.is_held()
                 && drop_finished_hold(snapshot, snapshot.shared.holds.get(snapshot.key))
@@ -67,7 +68,8 @@ impl Handle<'_> {
                 Some(state) => snapshot.set_state(state).map(|()| Some(snapshot.is_held())),
                 None => Step::Return(None),
             }
-        });
+        };
+        let added_back = may_be_bucket.then(|| self.adjust(add_back)).flatten();
         // A waiter sets the held flag before it looks at the permits. So either it sees these, or
         // the swap that returned them saw the flag.
         if added_back.unwrap_or_else(|| self.give_back_under_lock(grant, amount)) {
@@ -100,7 +102,8 @@ impl Handle<'_> {
             };
             let is_void = snapshot.rule().as_bucket().is_none()
                 && records.was_reset(key, receipt.epoch(), refund.end <= now);
-            if is_void || snapshot.remaining().is_idle() {
+            let remaining = snapshot.remaining();
+            if is_void || remaining.is_idle() {
                 return Step::Return(None);
             }
             let record = records
@@ -108,7 +111,7 @@ impl Handle<'_> {
                 .get(&key)
                 .filter(|record| record.expires > now);
             let earlier = record.map_or(&[][..], |record| &record.open);
-            let expires = now + snapshot.remaining().reset_after;
+            let expires = now + remaining.reset_after;
             snapshot.edit(|usage| {
                 let before = usage.state;
                 refund.gaps = gaps_since(&refund, earlier);
