@@ -234,3 +234,15 @@ fn a_grant_that_reservations_pushed_out_of_the_ring_frees_no_other() {
         );
     }
 }
+
+#[test]
+fn a_leaky_bucket_books_no_time_twice_after_an_old_grant_has_shortened_its_queue() {
+    let (limiter, time) = support::limiter("leaky_bucket 12/s capacity 12");
+    let old = limiter.try_acquire(4).unwrap();
+    time.advance(SECOND);
+    let draining = limiter.try_acquire(6).unwrap();
+    limiter.refund(old);
+    let delays = [(); 2].map(|()| limiter.reserve(1, SECOND).unwrap().delay());
+    limiter.refund(draining);
+    assert!(limiter.reserve(1, SECOND).unwrap().delay() > delays[1]);
+}

@@ -51,7 +51,8 @@ impl Sources for Hardware {
 
 #[repr(align(128))]
 pub(super) struct Counter<S> {
-    /// Nanoseconds in 2³² counts.
+    /// A count shifted left by this much is worth under a nanosecond: `scale` over 2⁶⁴.
+    shift: u32,
     scale: u64,
     offset: AtomicI64,
     /// The reading at the last anchor. It is written after the offsets and read before them.
@@ -73,9 +74,12 @@ impl Counter<Hardware> {
 }
 
 impl<S: Sources> Counter<S> {
+    /// `scale` is the nanoseconds in 2³² counts.
     fn new(scale: u64, sources: S) -> Self {
+        let shift = (scale >> 32).checked_ilog2().map_or(0, |log| log + 1);
         let counter = Self {
-            scale: scale - scale / SLOW_BY,
+            shift,
+            scale: (scale - scale / SLOW_BY) << (32 - shift),
             offset: AtomicI64::new(0),
             anchored_at: AtomicU64::new(0),
             to_wall: AtomicU64::new(sources.wall()),
@@ -89,7 +93,7 @@ impl<S: Sources> Counter<S> {
 
     #[inline(always)]
     fn scaled_count(&self) -> i64 {
-        ((u128::from(self.sources.count()) * u128::from(self.scale)) >> 32) as i64
+        ((u128::from(self.sources.count() << self.shift) * u128::from(self.scale)) >> 64) as i64
     }
 
     #[inline(always)]

@@ -49,7 +49,7 @@ impl Config {
         Self {
             rule: Rule::new(metered.unwrap_or(policy), widest),
             number: None,
-            mask: Mask::new(false, 0),
+            mask: Mask::FIRST,
             layout: NonZeroU32::MIN | hash((metered, widest)) as u32,
             is_metered: policy.rate().is_some(),
             policy,
@@ -210,6 +210,17 @@ impl Configs {
             0 => Current::First(&self.first),
             _ => Current::Latest(&self.first, self.latest.load()),
         }
+    }
+
+    #[inline]
+    pub(super) fn first(&self) -> &Config {
+        &self.first
+    }
+
+    /// Whether no change has ever begun, so that every word loaded so far was under the first config.
+    #[inline]
+    pub(super) fn is_unchanged(&self) -> bool {
+        self.changes.load(Acquire) == 0
     }
 
     /// Whether no change has begun since `config`. A word has only one bit for its generation, so

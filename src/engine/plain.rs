@@ -7,7 +7,7 @@
 use super::cell::Cell;
 use super::config::Config;
 use super::heap::HeapState;
-use super::word::{Next, Packed, Word};
+use super::word::{Mask, Next, Packed, Word};
 use crate::algorithm::{
     Algorithm, History, NoHistory, Remaining, Request, Rule, State, Update, Verdict, dispatch,
 };
@@ -36,6 +36,7 @@ struct Call<'a> {
     cell: Cell<'a>,
     default: &'a Config,
     heap: Option<&'a HeapState>,
+    mask: Mask,
     request: Request,
     intent: Intent,
 }
@@ -57,16 +58,37 @@ impl Cell<'_> {
         intent: Intent,
         otherwise: impl FnOnce(Miss) -> Decision,
     ) -> Decision {
-        let loaded = &mut None;
-        let default = self.shared.configs.current_in(loaded);
-        Call {
-            cell: self,
-            default,
-            heap: None,
-            request,
-            intent,
+        // The first config has no salt and no reference count, which spares a quarter of the work.
+        let configs = &self.shared.configs;
+        let (seen, default) = (self.word.load(), configs.first());
+        if configs.is_unchanged() {
+            let call = Call {
+                cell: self,
+                default,
+                heap: None,
+                mask: Mask::FIRST.for_key(self.key),
+                request,
+                intent,
+            };
+            let is_plain = seen.is_plain(call.mask) && self.is_tenant(seen) && default.is_metered;
+            return call.try_once(&NoHistory, seen, is_plain, otherwise);
         }
-        .try_once(&NoHistory, otherwise)
+        self.try_after_change(request, intent, otherwise)
+    }
+
+    #[inline(always)]
+    fn try_after_change(
+        self,
+        request: Request,
+        intent: Intent,
+        otherwise: impl FnOnce(Miss) -> Decision,
+    ) -> Decision {
+        let default = self.shared.configs.current();
+        let (call, seen) = (
+            Call::new(self, &default, None, request, intent),
+            self.word.load(),
+        );
+        call.try_once(&NoHistory, seen, call.is_plain(seen), otherwise)
     }
 
     /// The state in `seen`, if that is this cell's value under `default` and has no flag set.
@@ -106,14 +128,7 @@ impl Cell<'_> {
         otherwise: impl FnOnce() -> Decision,
     ) -> Decision {
         let default = self.shared.configs.current();
-        Call {
-            cell: self,
-            default: &default,
-            heap: None,
-            request,
-            intent,
-        }
-        .retry(&NoHistory, lost_at, otherwise)
+        Call::new(self, &default, None, request, intent).retry(&NoHistory, lost_at, otherwise)
     }
 
     /// Decides for a state that is on the heap, under `own` if that is given. It tries once, or
@@ -143,22 +158,39 @@ impl Cell<'_> {
         }) else {
             return otherwise(Miss::Declined);
         };
-        let call = Call {
-            cell: self,
-            default,
-            heap: Some(heap),
-            request,
-            intent,
-        };
+        let call = Call::new(self, default, Some(heap), request, intent);
         if IS_RETRY {
             call.retry(&heap.ring, None, || otherwise(Miss::Declined))
         } else {
-            call.try_once(&heap.ring, otherwise)
+            let seen = call.word().load();
+            call.try_once(&heap.ring, seen, call.is_plain(seen), otherwise)
         }
     }
 }
 
 impl<'a> Call<'a> {
+    #[inline(always)]
+    fn new(
+        cell: Cell<'a>,
+        default: &'a Config,
+        heap: Option<&'a HeapState>,
+        request: Request,
+        intent: Intent,
+    ) -> Self {
+        let mask = heap
+            .map_or(default, |heap| &heap.config)
+            .mask
+            .for_key(cell.key);
+        Self {
+            cell,
+            default,
+            heap,
+            mask,
+            request,
+            intent,
+        }
+    }
+
     #[inline(always)]
     fn config(&self) -> &'a Config {
         self.heap.map_or(self.default, |heap| &heap.config)
@@ -169,20 +201,14 @@ impl<'a> Call<'a> {
         self.heap.map_or(self.cell.word, |heap| Word(&heap.word))
     }
 
-    /// The state in `seen`, unless the word has a flag or is no longer this key's under this config.
-    /// Those are checked after the word was loaded, so they held for that value.
+    /// Whether the word has no flag set, and is still this key's under this config. Those are
+    /// checked after the word was loaded, so they held for that value.
     #[inline(always)]
-    fn state(&self, seen: Packed) -> Option<State> {
-        let Some(heap) = self.heap else {
-            return self
-                .cell
-                .plain_state(seen, self.default)
-                .filter(|_| self.default.is_metered);
-        };
-        let mask = heap.config.mask.for_key(self.cell.key);
-        let is_current =
-            self.cell.is_tenant(seen) && self.cell.shared.configs.is_latest(self.default);
-        (seen.is_plain(mask) && is_current).then(|| seen.state(mask))
+    fn is_plain(&self, seen: Packed) -> bool {
+        seen.is_plain(self.mask)
+            && self.cell.is_tenant(seen)
+            && self.cell.shared.configs.is_latest(self.default)
+            && self.config().is_metered
     }
 
     /// A word of its own is read in one go. A ring or a slot's key takes more loads, which agree
@@ -195,7 +221,7 @@ impl<'a> Call<'a> {
     /// What to do with the word, given the verdict on `seen`. Returning false declines the call.
     #[inline(always)]
     fn next(&self, algorithm: &impl Algorithm, seen: Packed, verdict: Verdict) -> Next<bool> {
-        let mask = self.config().mask.for_key(self.cell.key);
+        let mask = self.mask;
         let (Verdict::Book { update, .. }, Intent::Take) = (verdict, self.intent) else {
             return if self.is_intact(seen) {
                 Next::Return(true)
@@ -240,12 +266,14 @@ impl<'a> Call<'a> {
     fn try_once(
         self,
         history: &impl History,
+        seen: Packed,
+        is_plain: bool,
         otherwise: impl FnOnce(Miss) -> Decision,
     ) -> Decision {
-        let seen = self.word().load();
-        let Some(state) = self.state(seen) else {
+        if !is_plain {
             return otherwise(Miss::Declined);
-        };
+        }
+        let state = seen.state(self.mask);
         let now = self.cell.shared.clock.read();
         dispatch!(&self.config().rule, algorithm => {
             let verdict = algorithm.decide(state, history, now, self.request);
@@ -277,9 +305,10 @@ impl<'a> Call<'a> {
         };
         dispatch!(&self.config().rule, algorithm => {
             let is_decided = self.word().update(self.word().load(), #[inline(always)] |seen| {
-                let Some(state) = self.state(seen) else {
+                if !self.is_plain(seen) {
                     return Next::Return(false);
-                };
+                }
+                let state = seen.state(self.mask);
                 // After a lost race, reading the clock again would give the winner time to win again.
                 let old_reading = last_reading.take().filter(|_| algorithm.is_stricter_earlier(state));
                 let now = old_reading.unwrap_or_else(|| self.cell.shared.clock.read());

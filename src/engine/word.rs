@@ -28,6 +28,9 @@ pub(crate) struct Packed(u64);
 pub(crate) struct Mask(u64);
 
 impl Mask {
+    /// That of a limiter's first config, and of keys' own.
+    pub const FIRST: Self = Self(0);
+
     pub fn new(is_odd_generation: bool, salt: u64) -> Self {
         Self(u64::from(is_odd_generation) << State::BITS | salt & Packed::STATE)
     }

@@ -161,7 +161,7 @@ impl<'a> Target<'a> for (&'a Table, u64) {
 // Each of these tries one fast path, and hands on to the next if that gives no answer. The first is
 // inlined, so that the parts of the answer that the caller does not read are never worked out.
 
-#[inline(always)]
+#[cfg_attr(not(debug_assertions), inline(always))]
 fn decide_in_word<'a>(target: impl Target<'a>, request: Request, intent: Intent) -> Decision {
     let Some(cell) = target.cell() else {
         return by_fields(decide_without_slot(target.place(), request, intent));
