@@ -1,28 +1,43 @@
 //! What throughput hides: how long single calls take under contention, and who gets to make them.
+//! An argument picks the works whose names contain it.
 
 #[allow(dead_code, reason = "only the threads and the peers are used here")]
 mod works;
 
+use std::hash::RandomState;
 use std::time::Duration;
 
-use tickgate::Clock;
-use works::{limiter, on_threads, peers, thread_counts};
+use governor::Quota;
+use tickgate::{Clock, KeyedLimiter};
+use works::peers::{self, Foldhash, keyed_governor};
+use works::{limiter, on_threads, thread_counts};
 
 const ROUNDS: usize = 15;
 const RUN: Duration = Duration::from_millis(50);
+const SLOW_NANOS: u32 = 20_000;
 
-/// p50, p99, p99.9, p99.99 and the slowest call in nanoseconds, then the least-served thread's
-/// percentage of a fair share. Each call's time includes one clock read.
-fn measure(threads: usize, admit: impl Fn() -> bool + Sync) -> [u64; 6] {
-    let clock = Clock::monotonic();
+/// Makes the call of that number, and tells whether it passed.
+type Admit<'a> = &'a (dyn Fn(usize) -> bool + Sync);
+
+/// One run. Each call's time includes one clock read.
+struct Run {
+    /// p50, p99, p99.9, p99.99 and the slowest call, in nanoseconds.
+    quantiles: [u32; 5],
+    calls: usize,
+    slow_calls: usize,
+    /// The least-served thread's percentage of a fair share.
+    share: usize,
+}
+
+fn measure(threads: usize, admit: Admit<'_>) -> Run {
+    let clock = &Clock::monotonic();
     let (_, timed) = on_threads(threads, |_| {
         let mut nanos = vec![1; RUN.as_nanos() as usize / 10];
-        let (clock, admit) = (&clock, &admit);
         move || {
             let (mut last, mut calls) = (clock.now(), 0);
             let end = last + RUN;
             while last < end && calls < nanos.len() {
-                assert!(admit());
+                assert!(admit(calls));
                 let now = clock.now();
                 nanos[calls] = now.saturating_sub(last).as_nanos() as u32;
                 (last, calls) = (now, calls + 1);
@@ -34,47 +49,90 @@ fn measure(threads: usize, admit: impl Fn() -> bool + Sync) -> [u64; 6] {
     // Shares come from a run with no timing between the calls, which would thin the contention.
     let (_, counts) = on_threads(threads, |_| {
         || {
-            let end = clock.now() + RUN;
-            let batch = || (clock.now() < end).then(|| (0..256).filter(|_| admit()).count());
-            std::iter::from_fn(batch).sum::<usize>()
+            let (end, mut calls) = (clock.now() + RUN, 0);
+            while clock.now() < end {
+                calls += (calls..calls + 256).filter(|&call| admit(call)).count();
+            }
+            calls
         }
     });
-    let share = 100 * threads * counts.iter().min().unwrap() / counts.iter().sum::<usize>();
     let mut all = timed.concat();
     all.sort_unstable();
-    let at = |quantile: f64| all[((all.len() - 1) as f64 * quantile) as usize].into();
-    [
-        at(0.5),
-        at(0.99),
-        at(0.999),
-        at(0.9999),
-        at(1.0),
-        share as u64,
-    ]
+    let at = |quantile: f64| all[((all.len() - 1) as f64 * quantile) as usize];
+    Run {
+        quantiles: [0.5, 0.99, 0.999, 0.9999, 1.0].map(at),
+        calls: all.len(),
+        slow_calls: all.iter().filter(|&&nanos| nanos > SLOW_NANOS).count(),
+        share: 100 * threads * counts.iter().min().unwrap() / counts.iter().sum::<usize>(),
+    }
+}
+
+fn sorted<T: Ord>(runs: &[Run], figure: impl Fn(&Run) -> T) -> Vec<T> {
+    let mut values: Vec<_> = runs.iter().map(figure).collect();
+    values.sort_unstable();
+    values
+}
+
+/// Prints the median run's figures. Slow calls are rare, so they are counted over all runs.
+fn report(work: &str, contenders: &[(&str, Admit<'_>)]) {
+    if !work.contains(&works::filter()) {
+        return;
+    }
+    for threads in thread_counts().skip(1) {
+        let mut runs: Vec<Vec<Run>> = contenders.iter().map(|_| Vec::new()).collect();
+        for _ in 0..ROUNDS {
+            for (runs, (_, admit)) in runs.iter_mut().zip(contenders) {
+                runs.push(measure(threads, admit));
+            }
+        }
+        println!("\n{work}, {threads} threads");
+        println!(
+            "{:<22}      p50      p99    p99.9   p99.99  slowest  share %  (worst)  over 20 µs in a million",
+            "  ns"
+        );
+        for (runs, (name, _)) in runs.iter().zip(contenders) {
+            print!("  {name:<20}");
+            for column in 0..5 {
+                print!(
+                    "{:>9}",
+                    sorted(runs, |run| run.quantiles[column])[ROUNDS / 2]
+                );
+            }
+            let shares = sorted(runs, |run| run.share);
+            let total = |figure: fn(&Run) -> usize| runs.iter().map(figure).sum::<usize>() as f64;
+            let slow = 1e6 * total(|run| run.slow_calls) / total(|run| run.calls);
+            println!("{:>9}{:>9}{slow:>9.1}", shares[ROUNDS / 2], shares[0]);
+        }
+    }
 }
 
 fn main() {
     let (ours, governor) = (limiter("1000000000/s"), peers::governor(1_000_000_000));
-    for threads in thread_counts().skip(1) {
-        let round = |_| {
-            [
-                measure(threads, || governor.check().is_ok()),
-                measure(threads, || ours.try_acquire(1).is_ok()),
-            ]
-        };
-        let rounds: Vec<_> = (0..ROUNDS).map(round).collect();
-        println!(
-            "\n{threads} threads, ns      p50      p99    p99.9   p99.99  slowest  share %  (worst)"
+    report(
+        "one limit",
+        &[
+            ("governor", &|_| governor.check().is_ok()),
+            ("tickgate", &|_| ours.try_acquire(1).is_ok()),
+        ],
+    );
+    for keys in [1000, 100_000] {
+        let quota = Quota::per_second(1_000_000.try_into().unwrap());
+        let governor = keyed_governor::<usize, RandomState>(quota);
+        let on_foldhash = keyed_governor::<usize, Foldhash>(quota);
+        let ours = KeyedLimiter::<usize>::new("1000000/s".parse().unwrap(), keys).unwrap();
+        report(
+            &format!("keyed, {keys} keys"),
+            &[
+                ("governor", &|call| {
+                    governor.check_key(&(call % keys)).is_ok()
+                }),
+                ("governor, foldhash", &|call| {
+                    on_foldhash.check_key(&(call % keys)).is_ok()
+                }),
+                ("tickgate", &|call| {
+                    ours.try_acquire(&(call % keys), 1).is_ok()
+                }),
+            ],
         );
-        for (index, name) in ["governor", "tickgate"].into_iter().enumerate() {
-            print!("  {name:<11}");
-            let sorted = |column: usize| {
-                let mut values: Vec<_> = rounds.iter().map(|round| round[index][column]).collect();
-                values.sort_unstable();
-                values
-            };
-            (0..6).for_each(|column| print!("{:>9}", sorted(column)[ROUNDS / 2]));
-            println!("{:>9}", sorted(5)[0]);
-        }
     }
 }

@@ -1,13 +1,12 @@
 //! `Limiter`: against its peers, and each algorithm against the token bucket.
 
 use std::cell::Cell;
-use std::hint::black_box;
 use std::time::Duration;
 
 use tickgate::{Clock, Limiter, ManualClock};
 
 use super::peers::{self, MutexBucket, MutexLog};
-use super::{Contender, Load, Work, limiter, thread_counts};
+use super::{Contender, Load, Work, algorithm, limiter, thread_counts};
 
 /// Each admits 10⁹ a second, more than any machine asks for.
 pub const AMPLE: [&str; 6] = [
@@ -33,20 +32,15 @@ pub fn ours(load: Load, name: &str, build: impl FnOnce() -> Limiter + Send + 'st
     load.contender(name, build, |limiter, _, _| limiter.try_acquire(1).is_ok())
 }
 
-fn spent(text: &str) -> Limiter {
+pub fn spent(text: &str) -> Limiter {
     let limiter = limiter(text);
     while limiter.try_acquire(1).is_ok() {}
     limiter
 }
 
-fn algorithm(text: &str) -> &str {
-    text.split(' ').next().unwrap()
-}
-
 pub fn works() -> Vec<Work> {
     let mut works: Vec<_> = thread_counts().flat_map(on_real_clock).collect();
     works.extend([entry_for_each_call(), whole_log_expires(), neighbours()]);
-    works.extend([15, 30, 60, 300].map(between_other_work));
     works
 }
 
@@ -222,28 +216,6 @@ fn neighbours() -> Work {
             load.contender("eight apart", apart, move |array, thread, call| {
                 own(array, thread * 8, call)
             }),
-        ],
-    )
-}
-
-/// Contention that is heavy but not all that the threads do, where stepping aside can cost.
-fn between_other_work(steps: u64) -> Work {
-    let load = Load::admit(thread_counts().last().unwrap());
-    let work = move |seed: u64| (0..steps).fold(seed, |x, _| black_box(x.wrapping_pow(4) | 1)) != 0;
-    load.work(
-        &format!("admit between {steps} steps of work"),
-        [
-            load.contender(
-                "governor",
-                || peers::governor(1_000_000_000),
-                move |peer, _, call| work(call) && peer.check().is_ok(),
-            ),
-            load.contender(
-                "tickgate",
-                || limiter(AMPLE[0]),
-                move |limiter, _, call| work(call) && limiter.try_acquire(1).is_ok(),
-            ),
-            load.contender("the work alone", || (), move |(), _, call| work(call)),
         ],
     )
 }

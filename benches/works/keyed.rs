@@ -1,215 +1,250 @@
-//! `KeyedLimiter` against governor's keyed limiter, with the same hasher.
+//! `KeyedLimiter` against governor's keyed limiter. Each has its default hasher, and governor is
+//! also given foldhash.
 
 use std::hash::{BuildHasher, Hash, RandomState};
 use std::net::IpAddr;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use fastrand::Rng;
 use governor::Quota;
-use tickgate::{Clock, KeyedLimiter};
+use tickgate::{KeyedLimiter, Policy};
 
-use super::{Contender, Load, Work, on_threads, peers, thread_counts};
+use super::peers::{Foldhash, keyed_governor};
+use super::{Contender, Load, Work, thread_counts};
 
-type Fold = foldhash::fast::RandomState;
-
-pub trait Key: Hash + Eq + Clone + Send + Sync + 'static {
-    const NAME: &str;
-    fn of(number: u64) -> Self;
-}
-
-impl Key for u64 {
-    const NAME: &str = "u64";
-    fn of(number: u64) -> Self {
-        number
-    }
-}
-
-impl Key for IpAddr {
-    const NAME: &str = "IpAddr";
-    fn of(number: u64) -> Self {
-        (number as u32)
-            .wrapping_mul(2_654_435_761)
-            .to_be_bytes()
-            .into()
-    }
-}
-
-impl Key for String {
-    const NAME: &str = "String";
-    fn of(number: u64) -> Self {
-        format!("customer-{number:011}")
-    }
-}
+trait Key: Hash + Eq + Clone + Send + Sync + 'static {}
+impl<K: Hash + Eq + Clone + Send + Sync + 'static> Key for K {}
 
 /// Each key stays live, since it takes a second to pay off a call, and is never refused.
-const POLICY: &str = "1/s burst 100000000";
+const LIVE: &str = "1/s burst 100000000";
 
-fn quota() -> Quota {
+fn live_quota() -> Quota {
     Quota::with_period(Duration::from_secs(1))
         .unwrap()
         .allow_burst(100_000_000.try_into().unwrap())
 }
 
-fn ours<K, S: BuildHasher + Default>(policy: &str, capacity: u64) -> KeyedLimiter<K, S> {
-    KeyedLimiter::new(policy.parse().unwrap(), capacity as usize)
-        .unwrap()
-        .with_hasher(S::default())
+fn address(number: u64) -> IpAddr {
+    let scattered = (number as u32).wrapping_mul(2_654_435_761);
+    scattered.to_be_bytes().into()
 }
 
-/// Calls go through a list of keys drawn by `draw`, each thread from its own place in it.
-fn known_keys<K: Key, S>(
-    name: &str,
-    threads: usize,
+fn text<const BYTES: usize>(number: u64) -> String {
+    format!("{number:0BYTES$}")
+}
+
+/// The keys of the calls to make, in which each of `count` keys comes equally often.
+struct Calls<K> {
     count: u64,
-    draw: fn(&mut Rng, u64) -> u64,
-) -> Work
-where
-    S: BuildHasher + Default + Clone + Send + Sync + 'static,
-{
-    let load = Load::admit(threads);
-    let calls = move || {
-        let rng = &mut Rng::with_seed(count);
-        (0..(count * 4).next_power_of_two().max(1 << 16))
-            .map(|_| K::of(draw(rng, count)))
-            .collect::<Vec<_>>()
-    };
-    fn pick<K>(calls: &[K], thread: usize, call: u64) -> &K {
-        &calls[(call as usize + thread * 7919) & (calls.len() - 1)]
-    }
-    let governor = move || {
-        let peer = peers::keyed_governor::<K, S>(quota());
-        (0..count).for_each(|key| peer.check_key(&K::of(key)).unwrap());
-        (peer, calls())
-    };
-    let floor = move || {
-        let words: Vec<_> = (0..count * 4).map(|_| AtomicU64::new(1)).collect();
-        (S::default(), Clock::monotonic(), words, calls())
-    };
-    let tickgate = move || {
-        let limiter = ours::<K, S>(POLICY, count);
-        (0..count).for_each(|key| _ = limiter.try_acquire(&K::of(key), 1).unwrap());
-        (limiter, calls())
-    };
-    load.work(
-        &format!("keyed {name}, {}", K::NAME),
-        [
-            load.contender("governor", governor, |(peer, calls), thread, call| {
-                peer.check_key(pick(calls, thread, call)).is_ok()
-            }),
-            load.contender("tickgate", tickgate, |(limiter, calls), thread, call| {
-                limiter.try_acquire(pick(calls, thread, call), 1).is_ok()
-            }),
-            load.contender(
-                "floor: hash, clock, one atomic add",
-                floor,
-                |(hasher, clock, words, calls), thread, call| {
-                    let index = (u128::from(hasher.hash_one(pick(calls, thread, call)))
-                        * words.len() as u128)
-                        >> 64;
-                    words[index as usize]
-                        .fetch_add(clock.now().subsec_nanos().into(), Ordering::Relaxed)
-                        > 0
-                },
-            ),
-        ],
-    )
+    key: fn(u64) -> K,
+    shuffled: LazyLock<Vec<K>, Box<dyn FnOnce() -> Vec<K> + Send>>,
+    /// One place in the list, as a fraction of 2⁶⁴, so that going round it needs no division.
+    step: u64,
 }
 
-/// Each run fills a new limiter from empty, which is built and dropped outside the timing.
-fn new_keys<K: Key>(threads: usize) -> Work {
-    fn contender<K: Key, L: Sync + 'static>(
-        name: &str,
-        threads: usize,
-        build: fn(u64) -> L,
-        admit: impl Fn(&L, &K) -> bool + Sync + 'static,
-    ) -> Contender {
-        let time = move |calls| {
-            let (limiter, admit) = (&build(calls * threads as u64), &admit);
-            let fill = |thread| {
-                let keys: Vec<_> = (0..calls)
-                    .map(|key| K::of(key + calls * thread as u64))
-                    .collect();
-                move || (assert!(keys.iter().all(|key| admit(limiter, key))), keys)
-            };
-            on_threads(threads, fill).0
+impl<K: Key> Calls<K> {
+    fn new(count: u64, key: fn(u64) -> K) -> Arc<Self> {
+        // A shorter list would let the processor learn its branches.
+        let length = count.max(10_000);
+        let shuffle = move || {
+            let mut numbers: Vec<_> = (0..length).map(|place| place % count).collect();
+            Rng::with_seed(count).shuffle(&mut numbers);
+            numbers.into_iter().map(key).collect()
         };
-        Contender {
-            name: name.to_owned(),
-            time: Box::new(time),
-        }
+        Arc::new(Self {
+            count,
+            key,
+            shuffled: LazyLock::new(Box::new(shuffle)),
+            step: u64::MAX / length,
+        })
     }
-    Load::admit(threads).work(
-        &format!("keyed only new keys, SipHash, {}", K::NAME),
+
+    /// Each thread goes round the list from its own place, far from the others'.
+    #[inline(always)]
+    fn key(&self, thread: usize, call: u64) -> &K {
+        let start = (thread as u64).reverse_bits();
+        let (keys, fraction) = (
+            &*self.shuffled,
+            start.wrapping_add(call.wrapping_mul(self.step)),
+        );
+        &keys[((u128::from(fraction) * keys.len() as u128) >> 64) as usize]
+    }
+
+    /// Times a limiter that has already seen every key.
+    fn contender<L: Send + Sync + 'static>(
+        self: &Arc<Self>,
+        load: Load,
+        name: &str,
+        build: impl FnOnce() -> L + Send + 'static,
+        admit: impl Fn(&L, &K) -> bool + Copy + Send + Sync + 'static,
+    ) -> Contender {
+        let calls = self.clone();
+        let filled = move || {
+            let limiter = build();
+            assert!((0..calls.count).all(|number| admit(&limiter, &(calls.key)(number))));
+            LazyLock::force(&calls.shuffled);
+            (limiter, calls)
+        };
+        load.contender(name, filled, move |(limiter, calls), thread, call| {
+            admit(limiter, calls.key(thread, call))
+        })
+    }
+
+    fn governors(self: &Arc<Self>, load: Load) -> [Contender; 2] {
         [
-            contender(
+            self.contender(
+                load,
                 "governor",
-                threads,
-                |_| peers::keyed_governor::<K, RandomState>(quota()),
+                || keyed_governor::<K, RandomState>(live_quota()),
                 |peer, key| peer.check_key(key).is_ok(),
             ),
-            contender(
-                "tickgate",
-                threads,
-                |keys| ours::<K, RandomState>(POLICY, keys),
-                |limiter, key: &K| limiter.try_acquire(key, 1).is_ok(),
+            self.contender(
+                load,
+                "governor, foldhash",
+                || keyed_governor::<K, Foldhash>(live_quota()),
+                |peer, key| peer.check_key(key).is_ok(),
             ),
+        ]
+    }
+
+    fn ours(self: &Arc<Self>, load: Load, name: &str, policy: &'static str) -> Contender {
+        let count = self.count;
+        self.contender(
+            load,
+            name,
+            move || limiter::<K>(policy, count),
+            |limiter, key| limiter.try_acquire(key, 1).is_ok(),
+        )
+    }
+}
+
+fn limiter<K>(policy: &str, capacity: u64) -> KeyedLimiter<K> {
+    KeyedLimiter::new(policy.parse().unwrap(), capacity as usize).unwrap()
+}
+
+fn known_keys<K: Key>(name: &str, key: fn(u64) -> K, counts: &[u64]) -> Vec<Work> {
+    let mut works = Vec::new();
+    for &count in counts {
+        let calls = Calls::new(count, key);
+        for load in thread_counts().map(Load::admit) {
+            let ours = calls.ours(load, "tickgate", LIVE);
+            works.push(load.work(
+                &format!("keyed {name}, {count} keys"),
+                calls.governors(load).into_iter().chain([ours]),
+            ));
+        }
+    }
+    works
+}
+
+/// No key ever comes back, and every slot of the table has been used. Either the old keys are idle
+/// by the time their slots are needed, or it is a flood and they must be evicted.
+fn new_keys(threads: usize, is_flood: bool) -> Work {
+    const CAPACITY: u64 = 100_000;
+
+    fn key(thread: usize, call: u64) -> u64 {
+        (thread as u64) << 48 | call
+    }
+
+    /// governor frees idle keys only when it is told to. In a flood it has none, and grows.
+    fn governor<S>(load: Load, name: &str, is_flood: bool) -> Contender
+    where
+        S: BuildHasher + Default + Clone + Send + Sync + 'static,
+    {
+        let brief = Quota::per_second(1_000_000.try_into().unwrap());
+        let quota = if is_flood { live_quota() } else { brief };
+        let build = move || keyed_governor::<u64, S>(quota);
+        load.contender(name, build, move |peer, thread, call| {
+            if !is_flood && thread == 0 && call % CAPACITY == 0 {
+                peer.retain_recent();
+            }
+            peer.check_key(&key(thread, call)).is_ok()
+        })
+    }
+
+    let load = Load::admit(threads);
+    let (name, policy) = if is_flood {
+        ("keyed new keys, flood", LIVE)
+    } else {
+        ("keyed new keys, idle slots", "1000000/s")
+    };
+    let used = move || {
+        let limiter = limiter::<u64>(policy, CAPACITY);
+        (0..10 * CAPACITY).for_each(|number| _ = limiter.try_acquire(&!number, 1).unwrap());
+        limiter
+    };
+    load.work(
+        name,
+        [
+            governor::<RandomState>(load, "governor", is_flood),
+            governor::<Foldhash>(load, "governor, foldhash", is_flood),
+            load.contender("tickgate", used, |limiter, thread, call| {
+                limiter.try_acquire(&key(thread, call), 1).is_ok()
+            }),
         ],
     )
 }
 
-fn for_key<K: Key>() -> Vec<Work> {
-    let even = |rng: &mut Rng, count| rng.u64(..count);
-    // Rank r comes with odds of about 1/r.
-    let zipf = |rng: &mut Rng, count: u64| (count as f64).powf(rng.f64()) as u64 - 1;
-    let threads = thread_counts().last().unwrap();
-    vec![
-        known_keys::<K, RandomState>("1,000 keys, SipHash", 1, 1000, even),
-        known_keys::<K, Fold>("1,000 keys, foldhash", 1, 1000, even),
-        known_keys::<K, RandomState>("1,000,000 keys, SipHash", 1, 1_000_000, even),
-        known_keys::<K, Fold>("1,000,000 keys, foldhash", 1, 1_000_000, even),
-        known_keys::<K, RandomState>("Zipf over 100,000 keys, SipHash", threads, 100_000, zipf),
-        known_keys::<K, RandomState>("one hot key, SipHash", threads, 1, even),
-        new_keys::<K>(threads),
-    ]
+/// The period outlasts several runs, so that logs and slices hold entries that still count.
+fn algorithms(count: u64) -> Work {
+    let (load, calls) = (Load::admit(1), Calls::new(count, u64::from));
+    let policies = [
+        "token_bucket 5000/2s",
+        "fixed_window 5000/2s",
+        "sliding_window 5000/2s",
+        "sliced_window 5000/2s",
+        "sliding_log 5000/2s",
+    ];
+    let ours = policies.map(|policy| calls.ours(load, super::algorithm(policy), policy));
+    load.work(
+        &format!("keyed algorithms, {count} keys"),
+        ours.into_iter().chain(calls.governors(load)),
+    )
 }
 
-/// Keys that are as new by the time they come back, and keys that never come back.
-fn churn() -> Work {
-    let load = Load::admit(1);
-    let fresh = || AtomicU64::new(0);
-    let next = |counter: &AtomicU64| counter.fetch_add(1, Ordering::Relaxed);
-    let build = || ours::<u64, RandomState>("1000000/s", 1000);
+/// Each key always comes under the same policy, which is not the limiter's own.
+fn with_policy() -> Work {
+    const KEYS: u64 = 100_000;
+
+    fn under<const POLICIES: usize>(calls: &Arc<Calls<u64>>, load: Load) -> Contender {
+        let plan = |index| format!("1/s burst {}", 1_000_000 + index).parse().unwrap();
+        let build = move || {
+            let plans: Vec<Policy> = (0..POLICIES).map(plan).collect();
+            (limiter::<u64>(LIVE, KEYS), plans)
+        };
+        let name = format!("with_policy, {POLICIES} in use");
+        calls.contender(load, &name, build, |(limiter, plans), key| {
+            let plan = plans[*key as usize % POLICIES];
+            limiter.key(key).with_policy(plan).try_acquire(1).is_ok()
+        })
+    }
+
+    let (load, calls) = (Load::admit(1), Calls::new(KEYS, u64::from));
+    let ours = [
+        calls.ours(load, "plain", LIVE),
+        under::<1>(&calls, load),
+        under::<10_000>(&calls, load),
+    ];
     load.work(
-        "keyed 1,000 idle keys",
-        [
-            load.contender(
-                "governor",
-                || {
-                    peers::keyed_governor::<u64, RandomState>(Quota::per_second(
-                        1_000_000.try_into().unwrap(),
-                    ))
-                },
-                |peer, _, call| peer.check_key(&(call % 1000)).is_ok(),
-            ),
-            load.contender("tickgate", build, |limiter, _, call| {
-                limiter.try_acquire(&(call % 1000), 1).is_ok()
-            }),
-            load.contender(
-                "tickgate, every key new",
-                move || (build(), fresh()),
-                move |(limiter, counter), _, _| limiter.try_acquire(&next(counter), 1).is_ok(),
-            ),
-        ],
+        &format!("keyed with_policy, {KEYS} keys"),
+        ours.into_iter().chain(calls.governors(load)),
     )
 }
 
 pub fn works() -> Vec<Work> {
+    let all = &[1000, 100_000, 1_000_000, 10_000_000];
+    let smaller = &all[..3];
+    let new = |is_flood| thread_counts().map(move |threads| new_keys(threads, is_flood));
     [
-        for_key::<u64>(),
-        for_key::<IpAddr>(),
-        for_key::<String>(),
-        vec![churn()],
+        known_keys("u64", u64::from, all),
+        known_keys("IpAddr", address, smaller),
+        known_keys("8-byte strings", text::<8>, smaller),
+        known_keys("32-byte strings", text::<32>, all),
+        known_keys("200-byte strings", text::<200>, smaller),
+        known_keys("hot key", u64::from, &[1]),
+        new(false).chain(new(true)).collect(),
+        vec![algorithms(70_000), algorithms(700_000), with_policy()],
     ]
     .into_iter()
     .flatten()

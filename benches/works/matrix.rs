@@ -1,12 +1,10 @@
 //! Every algorithm through every way of calling it, at sizes and costs that nothing was tuned to.
 
-use std::hash::RandomState;
 use std::time::Duration;
 
-use governor::Quota;
 use tickgate::{Clock, KeyedLimiter, Limiter, Policy, ShardedLimiter, all};
 
-use super::{Contender, Load, Work, limiter, peers};
+use super::{Load, Work, algorithm, limiter, peers};
 
 const COST: u64 = 3;
 
@@ -20,10 +18,6 @@ const AMPLE: [&str; 7] = [
     "sliced_window 900000000/700ms slices 37",
     "sliding_log 990000/1100us",
 ];
-
-fn algorithm(text: &str) -> &str {
-    text.split(' ').next().unwrap()
-}
 
 /// The limiter admits all calls, or has been spent and refuses all.
 fn one_limit(text: &'static str, admits: bool) -> Work {
@@ -97,43 +91,6 @@ fn one_limit(text: &'static str, admits: bool) -> Work {
     )
 }
 
-/// Keys come round in a scattered order, slowly enough for each call to pass.
-fn many_keys(count: u64) -> Work {
-    let (load, period) = (Load::admit(1), Duration::from_nanos(count * 150));
-    let key = move |call: u64| call * 1_000_003 % count;
-    let ours = |text| -> Contender {
-        let policy = format!("{} 20/{}ns", algorithm(text), period.as_nanos());
-        let build = move || {
-            KeyedLimiter::<u64>::with_clock(
-                policy.parse().unwrap(),
-                count as usize,
-                Clock::monotonic(),
-            )
-            .unwrap()
-        };
-        // Each run starts again at the first key, so a few of its calls may come too soon.
-        let load = Load {
-            passing: (0.99, 1.0),
-            ..load
-        };
-        load.contender(algorithm(text), build, move |limiter, _, call| {
-            limiter.try_acquire(&key(call), 1).is_ok()
-        })
-    };
-    let quota = Quota::with_period(period / 20)
-        .unwrap()
-        .allow_burst(20.try_into().unwrap());
-    let governor = load.contender(
-        "governor",
-        move || peers::keyed_governor::<u64, RandomState>(quota),
-        move |peer, _, call| peer.check_key(&key(call)).is_ok(),
-    );
-    load.work(
-        &format!("matrix {count} keys"),
-        [governor].into_iter().chain(AMPLE.map(ours)),
-    )
-}
-
 fn set_up() -> Work {
     let load = Load::admit(1);
     let built = |name, policy: &str, build: fn(Policy) -> bool| {
@@ -185,8 +142,5 @@ pub fn works() -> Vec<Work> {
     let one_limit = [true, false]
         .into_iter()
         .flat_map(|admits| AMPLE.map(|text| one_limit(text, admits)));
-    one_limit
-        .chain([7000, 70_000, 700_000].map(many_keys))
-        .chain([set_up()])
-        .collect()
+    one_limit.chain([set_up()]).collect()
 }

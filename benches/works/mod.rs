@@ -2,6 +2,7 @@
 
 mod budgets;
 mod exact;
+mod hot_path;
 #[cfg(feature = "tower")]
 mod http;
 mod keyed;
@@ -9,12 +10,16 @@ mod matrix;
 pub mod peers;
 mod sharded;
 
+use std::cell::Cell;
 use std::hint::black_box;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use tickgate::{Clock, Limiter};
+
+/// The contender that does a work without any limiter. What the others add to it is reported too.
+pub const WORK_ALONE: &str = "the work alone";
 
 pub struct Work {
     pub name: String,
@@ -51,6 +56,7 @@ impl Contender {
 pub fn all() -> Vec<Work> {
     [
         exact::works(),
+        hot_path::works(),
         sharded::works(),
         keyed::works(),
         budgets::works(),
@@ -61,6 +67,17 @@ pub fn all() -> Vec<Work> {
     .into_iter()
     .flatten()
     .collect()
+}
+
+/// What the names of the works to run must contain.
+#[allow(dead_code, reason = "criterion reads its own arguments")]
+pub fn filter() -> String {
+    let mut args = std::env::args().skip(1);
+    args.find(|arg| arg != "--bench").unwrap_or_default()
+}
+
+fn algorithm(policy: &str) -> &str {
+    policy.split(' ').next().unwrap()
 }
 
 pub fn limiter(text: &str) -> Limiter {
@@ -159,18 +176,21 @@ impl Load {
         call: impl Fn(&S, usize, u64) -> bool + Sync + 'static,
     ) -> Contender {
         let (subject, label) = (LazyLock::new(build), name.to_owned());
+        // The numbers go on from run to run, or a large table would be timed on its cached part.
+        let calls_made = Cell::new(0);
         let time = move |calls| {
             let (subject, call) = (&*subject, &call);
+            let first = calls_made.replace(calls_made.get() + calls);
             let (time, passed) = on_threads(self.threads, |thread| {
                 move || {
-                    (0..calls)
+                    (first..first + calls)
                         .filter(|&number| call(black_box(subject), thread, number))
                         .count()
                 }
             });
             let share = passed.iter().sum::<usize>() as f64 / (calls as f64 * self.threads as f64);
             // A mix of answers has no steady share until the burst is long spent.
-            let is_settling = self.passing.0 < self.passing.1 && time < Duration::from_millis(30);
+            let is_settling = self.passing.0 < self.passing.1 && time < Duration::from_millis(18);
             assert!(
                 is_settling || (self.passing.0..=self.passing.1).contains(&share),
                 "{label}: {share} of {calls} passed"

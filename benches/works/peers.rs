@@ -12,6 +12,8 @@ use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use ratelimit::Ratelimiter;
 use tickgate::Clock;
 
+pub type Foldhash = foldhash::fast::RandomState;
+
 pub fn governor(amount: u32) -> DefaultDirectRateLimiter {
     RateLimiter::direct(Quota::per_second(amount.try_into().unwrap()))
 }
