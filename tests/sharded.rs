@@ -3,7 +3,6 @@
 mod support;
 
 use std::sync::mpsc;
-use std::time::Duration;
 
 use fastrand::Rng;
 use support::cases::answer;
@@ -88,7 +87,7 @@ fn no_span_is_over_however_long_leases_are_kept() {
 fn a_lease_spent_after_the_bucket_has_refilled_comes_out_of_the_burst() {
     let (limiter, time) = sharded("1000000/s");
     with_threads(&limiter, 2, |take| {
-        // Enough calls to earn the purse too.
+        // Enough calls to fill the lease cache too.
         take(0, 1, 200_500);
         time.advance(SECOND * 10);
         let (other, sleeper) = (take(1, 1, u64::MAX), take(0, 1, u64::MAX));
@@ -216,6 +215,7 @@ fn policies_without_leases_answer_like_the_limiter() {
         for _ in 0..2000 {
             time.advance(MS * rng.u32(..50));
             exact_time.set(time.now());
+            assert_eq!(sharded.available(), exact.available(), "{text}");
             let cost = up_to(rng, 160) - 1;
             assert_eq!(
                 answer(sharded.try_acquire(cost)),
@@ -241,18 +241,49 @@ fn leases_follow_a_change_at_once_and_create_nothing() {
 }
 
 #[test]
-fn a_repeated_refusal_keeps_its_wait_and_ends_with_a_change() {
-    let limiter = ShardedLimiter::new(policy("1/h burst 1"));
-    let start = std::time::Instant::now();
+fn a_refusal_has_the_exact_wait_and_ends_with_a_change() {
+    let (limiter, time) = sharded("1/s burst 1");
     limiter.try_acquire(1).unwrap();
-    for _ in 0..1000 {
-        let wait = limiter.try_acquire(1).unwrap_err().retry_after().unwrap();
-        let hour = Duration::from_secs(3600);
-        assert!(
-            (hour - start.elapsed() - SECOND..=hour).contains(&wait),
-            "{wait:?}"
-        );
+    for elapsed in 0..100 {
+        time.set(MS * elapsed);
+        let wait = SECOND - time.now();
+        assert_eq!(answer(limiter.try_acquire(1)), Err(Some(wait)));
     }
-    limiter.set_policy(policy("1/h burst 2")).unwrap();
+    limiter.set_policy(policy("1/s burst 2")).unwrap();
     limiter.try_acquire(1).unwrap();
+}
+
+#[test]
+fn available_counts_this_threads_lease_and_takes_nothing() {
+    let (limiter, _time) = sharded("1000000/s");
+    let mut left = 1_000_000;
+    // The last run is long enough to fill the lease cache.
+    for calls in [0, 1, 5000, 200_001] {
+        left -= take(&limiter, 1, calls);
+        assert_eq!(limiter.available(), left);
+    }
+    assert_eq!(take(&limiter, 1, u64::MAX), left);
+    assert_eq!(limiter.available(), 0);
+}
+
+#[test]
+fn available_leaves_out_other_threads_leases() {
+    let (limiter, time) = sharded("1000000/s");
+    with_threads(&limiter, 1, |take_elsewhere| {
+        take_elsewhere(0, 1, 5000);
+        time.advance(SECOND * 10);
+        let available = limiter.available();
+        assert!((990_000..1_000_000).contains(&available), "{available}");
+        assert_eq!(take(&limiter, 1, u64::MAX), available);
+    });
+}
+
+#[test]
+fn available_follows_a_change_of_policy() {
+    let (limiter, _time) = sharded("1000000/s");
+    for (text, available) in [("unlimited", u64::MAX), ("blocked", 0)] {
+        take(&limiter, 1, 5000);
+        limiter.set_policy(policy(text)).unwrap();
+        assert_eq!(limiter.available(), available);
+    }
 }

@@ -114,7 +114,7 @@ pub fn works() -> Vec<Work> {
             limiter(AMPLE[0])
         }),
         not_inlined(Load::refuse(1), "refuse", peers::spent_governor, || {
-            spent("100/366d")
+            spent("token_bucket 100/366d")
         }),
         against_the_bucket(),
         between_other_work(100),

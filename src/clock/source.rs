@@ -2,7 +2,6 @@ use std::fmt;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant, SystemTime};
 
-use super::coarse::Coarse;
 use super::counter::{Counter, Hardware};
 use super::host::counter_is_trusted;
 use crate::time::Nanos;
@@ -24,8 +23,6 @@ static COUNTER: LazyLock<Option<Counter<Hardware>>> =
 #[derive(Clone)]
 pub struct Clock {
     source: Source,
-    /// It keeps pace with real time, so the OS's coarse clock can stand in for it.
-    is_real: bool,
 }
 
 #[derive(Clone)]
@@ -67,7 +64,6 @@ impl Clock {
             source: COUNTER
                 .as_ref()
                 .map_or_else(|| Source::Function(Arc::new(ask_os)), on_counter),
-            is_real: true,
         }
     }
 
@@ -90,7 +86,6 @@ impl Clock {
     pub fn from_fn(read: impl Fn() -> Duration + Send + Sync + 'static) -> Self {
         Self {
             source: Source::Function(Arc::new(read)),
-            is_real: false,
         }
     }
 
@@ -107,10 +102,6 @@ impl Clock {
             (&self.source, &other.source),
             (Source::Monotonic(_), Source::Monotonic(_))
         )
-    }
-
-    pub(crate) fn coarse(&self) -> Option<Coarse> {
-        Coarse::new().filter(|_| self.is_real)
     }
 
     #[inline(always)]

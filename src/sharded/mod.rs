@@ -1,6 +1,7 @@
+//! A token bucket whose threads lease permits from it and spend them alone.
+
 mod lease_cache;
 mod pool;
-mod refusal_cache;
 
 use std::cell::Cell;
 use std::fmt;
@@ -8,12 +9,11 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crossbeam_utils::CachePadded;
-use lease_cache::LeaseCache;
+use lease_cache::{LeaseCache, covers};
 use pool::Pool;
-use refusal_cache::RefusalCache;
 
 use crate::algorithm::Remaining;
-use crate::clock::{Clock, Coarse};
+use crate::clock::Clock;
 use crate::decision::{Decision, Denied, Grant};
 use crate::engine::{Snapshot, Step};
 use crate::error::Error;
@@ -23,16 +23,18 @@ use crate::policy::{Kind, Policy};
 use crate::sync::ThreadLocal;
 use crate::time::Nanos;
 
-/// Leases are at most this part of the burst. As much again can be left unused in them.
-const POOL_SHARE: u64 = 200;
+/// All leases together hold at most the burst divided by this. As much again can be counted as
+/// lent after it has been spent, so at most 1% of the burst is out of reach.
+const BURST_TO_POOL: u64 = 200;
 /// A lease for this many calls makes its renewal too cheap to matter.
-const CALLS_A_LEASE: u64 = 1024;
+const CALLS_PER_LEASE: u64 = 1024;
 
 /// One limit that threads take from without touching the clock or a shared cache line.
 ///
 /// Each thread leases a few permits of a token bucket and spends them alone. It never admits
 /// more than [`Limiter`] would allow in any span, and under overload admits at least 99% of
-/// that. Leases pay from a burst of about 100,000. Other algorithms take the exact path.
+/// that. Use it when the burst is at least 100,000 and most calls pass. With a smaller burst, with
+/// any other algorithm, and for refusals, it is no faster than [`Limiter`].
 ///
 /// ```
 /// let limiter = tickgate::ShardedLimiter::new("5000000/s burst 500000".parse()?);
@@ -48,37 +50,46 @@ pub struct ShardedLimiter {
     pool: CachePadded<Pool>,
     /// A thread that starts takes over the lease of one that has ended.
     leases: ThreadLocal<CachePadded<Lease>>,
-    coarse: Option<Coarse>,
     /// The algorithm has no leases, and no change of policy can give it any.
     is_exact: bool,
-    /// These two only size leases, so they need no ordering.
+    /// How many leases there are. This and the next field only choose the size of leases, so they
+    /// need no memory ordering.
     threads: AtomicU64,
+    /// Leasing stops until this time, so that a call for nearly the whole burst can pass.
     no_leases_until: AtomicU64,
 }
 
+/// Permits that one thread has taken from the central bucket and has yet to spend.
 struct Lease {
+    /// The lease is void unless this is the pool's epoch.
     epoch: Cell<u32>,
     left: Cell<u64>,
-    /// The central word's, when the lease was taken.
+    /// What the central bucket had left when the lease was last renewed.
     remaining: Cell<Remaining>,
-    /// The most that `left` may be.
+    /// This thread's part of the pool, which is the most that `left` may be.
     share: Cell<u32>,
-    /// The share for the next lease.
-    wanted: Cell<u32>,
-    emptied_bucket: Cell<bool>,
+    /// The share to ask for at the next renewal.
+    next_share: Cell<u32>,
     bounds: Cell<Bounds>,
 }
 
 /// What the policy of a lease's epoch allows.
 #[derive(Clone, Copy, Default)]
 struct Bounds {
+    /// The most that all leases together may hold.
     pool: u32,
     burst: u64,
-    turnover: Nanos,
+    /// How long an empty bucket takes to fill.
+    refill_time: Nanos,
     is_unlimited: bool,
 }
 
 impl Bounds {
+    /// Whether `cost` fits in the burst, but not in what leases may leave of it.
+    fn needs_recall(self, cost: u64) -> bool {
+        cost > self.burst - u64::from(self.pool) && cost <= self.burst
+    }
+
     fn of(policy: Policy) -> Self {
         let Kind::TokenBucket { rate, burst } = policy.0 else {
             return Self {
@@ -87,9 +98,9 @@ impl Bounds {
             };
         };
         Self {
-            pool: (burst / POOL_SHARE).try_into().unwrap_or(u32::MAX),
+            pool: (burst / BURST_TO_POOL).try_into().unwrap_or(u32::MAX),
             burst,
-            turnover: rate.time_for(burst),
+            refill_time: rate.time_for(burst),
             ..Self::default()
         }
     }
@@ -104,7 +115,6 @@ impl ShardedLimiter {
     /// Starts with the whole allowance, on the given clock.
     pub fn with_clock(policy: Policy, clock: Clock) -> Self {
         Self {
-            coarse: clock.coarse(),
             is_exact: policy.rate().is_some() && !matches!(policy.0, Kind::TokenBucket { .. }),
             central: Limiter::with_clock(policy, clock),
             pool: CachePadded::default(),
@@ -135,9 +145,8 @@ impl ShardedLimiter {
 
     /// Takes `cost` permits if they are there now.
     ///
-    /// An answer from a lease tells `remaining` and `reset_after` as of the lease. On Linux's
-    /// real clocks, a refusal may be repeated by the coarse clock, and `retry_after` is then true
-    /// to within its tick of 1 to 10 ms.
+    /// A grant from a lease gives `remaining` and `reset_after` as they were when the lease was
+    /// taken, less what this thread has spent since.
     ///
     /// # Errors
     ///
@@ -149,61 +158,73 @@ impl ShardedLimiter {
         if let Some(remaining) = LeaseCache::spend(owner, cost) {
             return Ok(Grant::unbooked(cost, remaining));
         }
-        if let Some(denied) = RefusalCache::refusal(owner, cost) {
-            return Err(denied);
-        }
         if self.is_exact {
-            return match self.central.try_acquire(cost) {
-                Ok(grant) => Ok(grant),
-                Err(denied) => Err(self.note_refusal(owner, cost, denied, Nanos::ZERO)),
-            };
+            // Returning the answer directly makes the compiler keep every answer in memory, which
+            // slows the leased calls by a third.
+            let grant = self.central.try_acquire(cost)?;
+            return Ok(grant);
         }
         match self.leases.get() {
-            Some(lease)
-                if lease.epoch.get() == epoch && cost.wrapping_sub(1) < lease.left.get() =>
-            {
+            Some(lease) if lease.epoch.get() == epoch && covers(lease.left.get(), cost) => {
                 lease.left.set(lease.left.get() - cost);
                 let remaining = lease.remaining.get().plus(lease.left.get());
                 LeaseCache::top_up(owner, cost, &lease.left, &lease.remaining);
                 Ok(Grant::unbooked(cost, remaining))
             }
-            _ => self.ask_for_lease(cost),
+            _ => self.acquire_centrally(cost),
         }
     }
 
-    /// Names this limiter in one epoch to what a thread keeps for all limiters.
+    /// The permits in the central bucket and in this thread's lease. It takes nothing.
+    ///
+    /// Permits that other threads have leased are left out, so it can be below what [`Limiter`]
+    /// would say by up to 1% of the burst.
+    ///
+    /// ```
+    /// let limiter = tickgate::ShardedLimiter::new("1/h burst 500000".parse()?);
+    /// limiter.try_acquire(100)?;
+    /// assert_eq!(limiter.available(), 499_900);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn available(&self) -> u64 {
+        let leasable = self.central.handle().update(|snapshot| {
+            let loans = self.pool.load();
+            let lease = self.leases.get();
+            let lease = lease.filter(|lease| lease.epoch.get() == loans.epoch);
+            let own = lease.map_or(0, |lease| {
+                lease.left.get() + LeaseCache::held(self.owner(loans.epoch))
+            });
+            let central = less_lent(snapshot, loans.lent)
+                .filter(|_| snapshot.config.is_metered && !self.is_exact);
+            Step::Return(central.map(|central| central.remaining().plus(own).permits))
+        });
+        leasable.unwrap_or_else(|| self.central.available())
+    }
+
+    /// Identifies this limiter and epoch to the lease cache, which serves all limiters.
     #[inline(always)]
     fn owner(&self, epoch: u32) -> u64 {
         self.central.shared.id ^ u64::from(epoch)
     }
 
+    /// Decides a call that this thread's lease does not cover.
     #[cold]
     #[inline(never)]
-    fn ask_for_lease(&self, cost: u64) -> Decision {
+    fn acquire_centrally(&self, cost: u64) -> Decision {
         let lease = self.lease();
-        let (owner, bounds) = (self.owner(lease.epoch.get()), lease.bounds.get());
-        lease.left.set(lease.left.get() + LeaseCache::empty(owner));
-        let emptied = self.coarse.filter(|_| {
-            lease.emptied_bucket.take() && cost > lease.left.get() && cost <= bounds.pool.into()
-        });
-        let refusal =
-            emptied.and_then(|coarse| RefusalCache::after_emptying(coarse, owner, bounds.turnover));
-        let grant = refusal
-            .map_or_else(|| self.renew(lease, cost), Err)
-            .map_err(|denied| self.note_refusal(owner, cost, denied, bounds.turnover))?;
+        let cached = LeaseCache::empty(self.owner(lease.epoch.get()));
+        lease.left.set(lease.left.get() + cached);
+        let bounds = lease.bounds.get();
+        if lease.left.get() == 0 && !bounds.needs_recall(cost) && cost <= bounds.burst {
+            // Loans only limit how full the bucket counts, so they cannot change this refusal.
+            self.central.peek(cost)?;
+        }
+        let grant = self.renew(lease, cost)?;
         if bounds.is_unlimited {
             lease.left.set(u64::MAX);
             lease.remaining.set(Remaining::NONE);
         }
         Ok(grant)
-    }
-
-    #[inline(never)]
-    fn note_refusal(&self, owner: u64, cost: u64, denied: Denied, turnover: Nanos) -> Denied {
-        if let Some(coarse) = self.coarse {
-            RefusalCache::begin(coarse, owner, cost, &denied, turnover);
-        }
-        denied
     }
 
     /// This thread's lease, emptied if it is from an earlier epoch.
@@ -216,15 +237,14 @@ impl ShardedLimiter {
                 left: Cell::new(0),
                 remaining: Cell::new(Remaining::NONE),
                 share: Cell::new(0),
-                wanted: Cell::new(0),
-                emptied_bucket: Cell::new(false),
+                next_share: Cell::new(0),
                 bounds: Cell::default(),
             })
         });
         if lease.epoch.replace(epoch) != epoch {
             lease.left.set(0);
             lease.share.set(0);
-            lease.wanted.set(0);
+            lease.next_share.set(0);
             lease.bounds.set(Bounds::of(self.policy()));
         }
         lease
@@ -233,16 +253,17 @@ impl ShardedLimiter {
     /// Takes what the call still needs, and a new lease with it.
     fn renew(&self, lease: &Lease, cost: u64) -> Decision {
         let bounds = lease.bounds.get();
-        if cost > bounds.burst - u64::from(bounds.pool) && cost <= bounds.burst {
-            // It could wait for ever on permits that an idle thread holds.
+        if bounds.needs_recall(cost) {
+            // A cost this large cannot pass while permits are lent, and an idle thread may keep
+            // its lease for ever. So leases are recalled, and stop until the bucket can be full.
             let now = self.central.shared.clock.read();
             self.no_leases_until
-                .fetch_max((now + bounds.turnover.times(2)).0, Relaxed);
+                .fetch_max((now + bounds.refill_time.times(2)).0, Relaxed);
             if self.pool.load().lent > 0 {
                 self.recall();
             }
         }
-        let (epoch, wanted) = (lease.epoch.get(), lease.wanted.get());
+        let (epoch, wanted) = (lease.epoch.get(), lease.next_share.get());
         if wanted > lease.share.get()
             && self
                 .pool
@@ -260,7 +281,7 @@ impl ShardedLimiter {
                 (0, 0)
             };
             let share = if may_lease { share.into() } else { 0 };
-            take(snapshot, loans.lent, cost, left, share)
+            pay_and_refill(snapshot, loans.lent, cost, left, share)
                 .map(|(decision, left)| (decision, left, may_lease))
         });
         lease.left.set(left);
@@ -269,8 +290,8 @@ impl ShardedLimiter {
             ..denied
         })?;
         lease.remaining.set(grant.remaining);
-        lease.emptied_bucket.set(left < share.into());
-        // Only a swap has booked what the old share may have been spent on.
+        // The old share may have been spent just now, which only a write to the central bucket
+        // records. Shrinking the share without one would let those permits be taken again.
         if grant.cost() > 0
             && share < lease.share.get()
             && left <= share.into()
@@ -280,13 +301,13 @@ impl ShardedLimiter {
         {
             lease.share.set(share);
         }
-        // Shares double, so that a thread that seldom calls holds little.
+        // A share starts small and doubles, so that a thread that seldom calls holds little.
         let fair = u64::from(bounds.pool) / (2 * self.threads.load(Relaxed).max(2));
         let wanted = (2 * u64::from(share))
             .max(cost)
-            .min(cost.saturating_mul(CALLS_A_LEASE))
+            .min(cost.saturating_mul(CALLS_PER_LEASE))
             .min(fair);
-        lease.wanted.set(if may_lease && cost <= fair {
+        lease.next_share.set(if may_lease && cost <= fair {
             wanted as u32
         } else {
             0
@@ -294,6 +315,7 @@ impl ShardedLimiter {
         Ok(Grant::unbooked(cost, grant.remaining.plus(left)))
     }
 
+    /// Voids every lease, and counts all that was lent as used.
     fn recall(&self) {
         self.pool.recall(|lent| {
             self.central
@@ -312,9 +334,9 @@ fn less_lent<'a>(snapshot: &Snapshot<'a>, lent: u32) -> Option<Snapshot<'a>> {
     Some(snapshot.with_state(bucket.short_of(snapshot.state, snapshot.now, lent.into())))
 }
 
-/// Pays `cost` from the `left` of a lease and from the central word, leases up to `share` more,
-/// and tells what the lease then holds.
-fn take(
+/// Pays `cost` from a lease that has `left` permits, and the rest from the central bucket. Refills
+/// the lease up to `share`, and returns the decision with what the lease then holds.
+fn pay_and_refill(
     snapshot: &Snapshot<'_>,
     lent: u32,
     cost: u64,

@@ -1,7 +1,7 @@
 //! How many permits threads may be holding, and the recall of them all.
 //!
 //! A leased permit has not been used, so it is still in the bucket and keeps the bucket from
-//! taking in another. The central word therefore never counts the bucket fuller than its burst
+//! taking in another. The limiter therefore never counts the bucket fuller than its burst
 //! less what is lent, and a lease that is spent late comes out of that difference.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
@@ -34,8 +34,11 @@ impl Loans {
     }
 }
 
-/// A share grows before the swap that fills it and shrinks after the swap that accounts for it.
-/// `Acquire` and `Release` keep that order for a thread that reads the word and then this.
+/// The [`Loans`], in one atomic word.
+///
+/// A share grows before the write to the central bucket that fills it, and shrinks after the write
+/// that records its use. `Acquire` and `Release` keep that order, so a thread that reads the
+/// central bucket and then the pool never sees less lent than threads hold.
 #[derive(Default)]
 pub(super) struct Pool(AtomicU64);
 
