@@ -192,19 +192,17 @@ fn a_window_with_a_new_amount_follows_the_model_with_the_same_history() {
 }
 
 #[test]
-fn a_bucket_keeps_debt_up_to_the_slower_burst_in_permits_and_the_rest_as_time() {
+fn a_bucket_keeps_the_debt_that_both_refill_times_cover_in_permits_and_the_rest_as_time() {
     for seed in 0..600 {
         let rng = &mut Rng::with_seed(seed);
         let (limit, time) = Limit::manual(seed, "1/s");
-        let (mut rate, mut size, mut debt) = (1.0, 1.0, 0.0_f64);
+        let (mut rate, mut size, mut debt) = (1.0_f64, 1.0, 0.0_f64);
         for step in 0..20 {
             let (amount, burst) = (up_to(rng, 10_000), up_to(rng, 10_000));
             limit.set_policy(&Model::new(Shape::Token { burst }, amount, SECOND).text());
-            let in_permits = debt.min(if amount as f64 > rate {
-                size
-            } else {
-                burst as f64
-            });
+            let (slow, fast) = (rate.min(amount as f64), rate.max(amount as f64));
+            let slow_burst = if slow == rate { size } else { burst as f64 };
+            let in_permits = debt.min((slow_burst / (1.0 - (slow / 1e9) / (fast / 1e9))).floor());
             debt = in_permits + (debt - in_permits) * amount as f64 / rate;
             (rate, size) = (amount as f64, burst as f64);
             let idle = MS * up_to(rng, 2000) as u32;
@@ -218,6 +216,18 @@ fn a_bucket_keeps_debt_up_to_the_slower_burst_in_permits_and_the_rest_as_time() 
                 "{limit}: seed {seed}, step {step}: {error} s"
             );
         }
+    }
+}
+
+#[test]
+fn going_round_several_rates_gains_a_bucket_nothing() {
+    for seed in 0..3 {
+        let (limit, _time) = Limit::manual(seed, "500/min");
+        limit.try_acquire(500).unwrap();
+        for text in ["300/min", "400/min", "500/min"].repeat(20) {
+            limit.set_policy(text);
+        }
+        assert_eq!(limit.available(), 0, "{limit}");
     }
 }
 

@@ -150,3 +150,13 @@ fn a_keys_pause_outlasts_a_flood_and_spares_other_keys() {
     limiter.reset(&1);
     assert_eq!((limiter.available(&1), limiter.live_keys()), (10, 0));
 }
+
+#[test]
+fn a_refund_frees_no_reservation_that_was_booked_for_the_end_of_a_pause() {
+    let (limiter, _time) = support::limiter("sliding_log 1/s");
+    let early = limiter.try_acquire(1).unwrap();
+    limiter.pause_for(SECOND * 5);
+    limiter.reserve(1, SECOND * 60).unwrap();
+    limiter.refund(early);
+    assert_eq!(limiter.reserve(1, SECOND * 60).unwrap().delay(), SECOND * 6);
+}

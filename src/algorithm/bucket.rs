@@ -291,6 +291,9 @@ impl Algorithm for Bucket {
         let mut pause = 0;
         let back = if !was_reserved {
             owed
+        } else if self.is_leaky && refund.start == refund.decided && self.has_reservations(level) {
+            // It never queued, so the whole queue is behind it, wherever refunds have moved that.
+            0
         } else if let Some(before) = refund.before {
             let before = self.level(before, refund.decided);
             let own = before.debt + self.units_in(refund.cost);

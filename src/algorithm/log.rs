@@ -373,7 +373,14 @@ impl Algorithm for Log {
         );
         let index = usage.batches.partition_point(|batch| batch.expiry < expiry);
         let is_counted = refund.counted_at(now).is_some() && expiry > tick;
-        let Some(batch) = usage.batches.get_mut(index).filter(|_| is_counted) else {
+        // A booking for the end of a pause drops the batches that expire by then.
+        let last_start = usage
+            .batches
+            .last()
+            .map_or(0, |last| self.start_tick(last.expiry));
+        let is_own =
+            |batch: &&mut Batch| is_counted && (batch.expiry == expiry || last_start < expiry);
+        let Some(batch) = usage.batches.get_mut(index).filter(is_own) else {
             return;
         };
         refund.take_from(&mut batch.count);
