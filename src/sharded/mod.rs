@@ -181,7 +181,8 @@ impl ShardedLimiter {
     /// would say by up to 1% of the burst.
     ///
     /// ```
-    /// let limiter = tickgate::ShardedLimiter::new("1/h burst 500000".parse()?);
+    /// let clock = tickgate::ManualClock::new().clock();
+    /// let limiter = tickgate::ShardedLimiter::with_clock("500000/s".parse()?, clock);
     /// limiter.try_acquire(100)?;
     /// assert_eq!(limiter.available(), 499_900);
     /// # Ok::<(), Box<dyn std::error::Error>>(())
