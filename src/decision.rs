@@ -184,7 +184,7 @@ pub enum Reason {
 #[derive(Clone, Copy)]
 pub struct Denied {
     pub(crate) reason: Reason,
-    /// Means nothing if the reason is one that waiting does not cure.
+    /// If waiting does not help, this is [`Nanos::MAX`], or zero after [`Self::for_waiter`].
     pub(crate) wait: Nanos,
     pub(crate) remaining: Remaining,
 }
@@ -204,6 +204,15 @@ impl Denied {
     #[inline]
     pub(crate) fn never(reason: Reason, remaining: Remaining) -> Self {
         Self::new(reason, Nanos::MAX, remaining)
+    }
+
+    /// The same refusal for a caller who would have waited, whom the message tells how to.
+    #[inline]
+    pub(crate) fn for_waiter(mut self) -> Self {
+        if self.reason == Reason::CostTooLarge {
+            self.wait = Nanos::ZERO;
+        }
+        self
     }
 
     /// Whether waiting that long may be of use.
@@ -269,6 +278,9 @@ impl fmt::Display for Denied {
         })?;
         match self.retry_after() {
             Some(wait) => write!(f, "; retry after {wait:?}"),
+            None if self.wait == Nanos::ZERO => {
+                f.write_str("; `acquire_in_parts` waits for any cost")
+            }
             None => Ok(()),
         }
     }

@@ -266,7 +266,7 @@ impl Limiter {
     /// their first poll whatever their costs, and nothing overtakes them.
     ///
     /// Dropping the future costs nothing and lets those behind it move up. One that is kept but
-    /// no longer polled keeps its place, and so holds them up.
+    /// no longer polled is passed over when its turn comes, and is first again at its next poll.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
@@ -305,6 +305,48 @@ impl Limiter {
         max_wait: Duration,
     ) -> impl Future<Output = Result<Grant, Denied>> + Send + Unpin {
         self.handle().acquire_within(cost, max_wait)
+    }
+
+    /// Waits for any `cost`, even one above the burst, by taking it in parts that the policy allows.
+    ///
+    /// Each part queues anew, so other callers get their turns in between. If the future is
+    /// dropped, the parts that it has taken stay taken.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// use tickgate::{Clock, Limiter};
+    ///
+    /// let clock = Clock::tokio();
+    /// let bytes = Limiter::with_clock("1048576/s".parse()?, clock.clone());
+    /// bytes.acquire_in_parts(8 << 20).await?;
+    /// assert_eq!(clock.now().as_secs(), 7);
+    /// # Ok(())
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the policy is `blocked`, or the queue is full.
+    #[cfg(feature = "tokio")]
+    pub fn acquire_in_parts(&self, cost: u64) -> impl Future<Output = Result<(), Denied>> + Send {
+        self.handle().acquire_in_parts(cost)
+    }
+
+    /// Parks the thread for any `cost`, even one above the burst, by taking it in parts that the
+    /// policy allows.
+    ///
+    /// ```
+    /// let bytes = tickgate::Limiter::new("1000000/s burst 1000".parse()?);
+    /// bytes.acquire_in_parts_blocking(3000)?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the policy is `blocked`, or the queue is full.
+    pub fn acquire_in_parts_blocking(&self, cost: u64) -> Result<(), Denied> {
+        self.handle().acquire_in_parts_blocking(cost)
     }
 
     #[inline]

@@ -13,6 +13,8 @@ pub(crate) struct Hold {
     pub forget_at: Nanos,
     /// The sum of the waiting callers' costs.
     pub queued: u64,
+    /// When they stop going first, because their turn has come and they have not taken it.
+    pub queued_until: Nanos,
 }
 
 impl Hold {
@@ -32,6 +34,7 @@ struct Entry {
     paused_until: AtomicU64,
     forget_at: AtomicU64,
     queued: AtomicU64,
+    queued_until: AtomicU64,
 }
 
 impl Entry {
@@ -40,12 +43,14 @@ impl Entry {
             paused_until: Nanos(self.paused_until.load(Acquire)),
             forget_at: Nanos(self.forget_at.load(Acquire)),
             queued: self.queued.load(Acquire),
+            queued_until: Nanos(self.queued_until.load(Acquire)),
         }
     }
 
     fn set(&self, key: u64, hold: Hold) {
         self.paused_until.store(hold.paused_until.0, Release);
         self.forget_at.store(hold.forget_at.0, Release);
+        self.queued_until.store(hold.queued_until.0, Release);
         self.queued.store(hold.queued, Release);
         self.key.store(key, Release);
     }

@@ -7,6 +7,11 @@ use std::task::Waker;
 use super::holds::{Hold, Holds, Occupancy};
 use crate::time::Nanos;
 
+/// How long a task has to answer a wake-up before those behind it may go first.
+const GRACE: Nanos = Nanos::MILLISECOND.times(2);
+/// Each time that the tasks at the front do not answer, this many times as many are woken.
+const FAN_OUT: usize = 16;
+
 /// A place in line. One count serves every limiter, so two waiters are in the same order in
 /// every queue, and cannot wait for each other.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -19,14 +24,35 @@ impl Ticket {
     }
 }
 
+pub(crate) struct Entry {
+    pub waker: Waker,
+    pub cost: u64,
+    /// A future may be kept and never polled again, where a parked thread always wakes.
+    pub is_task: bool,
+    /// It was woken to see whether it is still being polled, and has not answered yet.
+    pub is_unanswered: bool,
+}
+
 #[derive(Default)]
 pub(crate) struct Queue {
-    pub waiters: BTreeMap<Ticket, Waker>,
+    waiters: BTreeMap<Ticket, Entry>,
     /// The sum of their costs.
-    pub permits: u128,
+    permits: u128,
+    /// When the head has said that it will look again. Zero until it has said so.
+    head_due: Nanos,
+    /// When those at the front were last woken for an answer, and how many.
+    roll_call: (Nanos, usize),
+    /// The waiter that has started a task to call [`Queues::patrol`] for this queue.
+    pub patrolled_for: Option<Ticket>,
+    /// That task, while it sleeps for so long that it must be told of a new head.
+    pub patrol: Option<Waker>,
 }
 
 impl Queue {
+    pub fn len(&self) -> usize {
+        self.waiters.len()
+    }
+
     /// Whether nobody here came before `ticket`.
     pub fn is_head(&self, ticket: Ticket) -> bool {
         self.waiters
@@ -37,7 +63,30 @@ impl Queue {
     pub fn head(&self) -> Option<Waker> {
         self.waiters
             .first_key_value()
-            .map(|(_, waker)| waker.clone())
+            .map(|(_, entry)| entry.waker.clone())
+    }
+
+    /// When the head's turn came, if a waiter before it has let that turn pass.
+    pub fn missed_turn(&self) -> Option<Nanos> {
+        (self.roll_call.1 > 1 && self.head_due > Nanos::ZERO).then_some(self.head_due)
+    }
+
+    pub fn entry(&mut self, ticket: Ticket) -> Option<&mut Entry> {
+        self.waiters.get_mut(&ticket)
+    }
+}
+
+/// Wakers to wake or to drop once the lock is released, since either may run a user's code.
+#[derive(Default)]
+#[must_use]
+pub(crate) struct Wakeups {
+    wake: smallvec::SmallVec<[Waker; 2]>,
+    discard: smallvec::SmallVec<[Waker; 1]>,
+}
+
+impl Wakeups {
+    pub fn run(self) {
+        self.wake.into_iter().for_each(Waker::wake);
     }
 }
 
@@ -53,19 +102,134 @@ impl Queues {
         holds.set(&mut self.occupancy, key, hold, now);
     }
 
-    /// Tells decisions how much is queued for `key`, and frees its queue if that is empty.
-    pub fn publish(&mut self, holds: &Holds, key: u64) {
-        let permits = self.by_key.get(&key).map_or(0, |queue| queue.permits);
-        if permits == 0 {
-            self.by_key.remove(&key);
-            if 8 * (self.by_key.len() + 8) < self.by_key.capacity() {
-                self.by_key.shrink_to(2 * self.by_key.len());
+    pub fn join(&mut self, holds: &Holds, key: u64, ticket: Ticket, entry: Entry) {
+        let queue = self.by_key.entry(key).or_default();
+        queue.permits += u128::from(entry.cost);
+        queue.waiters.insert(ticket, entry);
+        self.publish(holds, key);
+    }
+
+    /// Reads no clock, so that nothing can keep a waiter from leaving.
+    pub fn leave(&mut self, holds: &Holds, key: u64, ticket: Ticket) -> Wakeups {
+        let mut wakeups = Wakeups::default();
+        let Some(queue) = self.by_key.get_mut(&key) else {
+            return wakeups;
+        };
+        let was_head = queue.is_head(ticket);
+        if let Some(entry) = queue.waiters.remove(&ticket) {
+            queue.permits -= u128::from(entry.cost);
+            wakeups.discard.push(entry.waker);
+            if was_head {
+                (queue.head_due, queue.roll_call.1) = (Nanos::ZERO, 0);
+                wakeups
+                    .wake
+                    .extend(queue.head().into_iter().chain(queue.patrol.take()));
             }
+            self.publish(holds, key);
         }
-        let hold = Hold {
-            queued: permits.try_into().unwrap_or(u64::MAX),
+        wakeups
+    }
+
+    /// Notes when `ticket` will look again, if it is the head.
+    pub fn set_due(&mut self, holds: &Holds, key: u64, ticket: Ticket, due: Nanos) -> Wakeups {
+        let mut wakeups = Wakeups::default();
+        if let Some(queue) = self
+            .by_key
+            .get_mut(&key)
+            .filter(|queue| queue.is_head(ticket))
+        {
+            if due < queue.head_due {
+                wakeups.wake.extend(queue.patrol.take());
+            }
+            (queue.head_due, queue.roll_call.1) = (due, 0);
+            self.publish(holds, key);
+        }
+        wakeups
+    }
+
+    /// Keeps futures that are not being polled from holding up those behind them, and tells how
+    /// soon to call again. `None` means when the head changes.
+    ///
+    /// A head whose turn has come is woken. If it has not answered after a moment, it is taken out
+    /// of the queue. It keeps its ticket, so it is first again if it is ever polled.
+    pub fn patrol(&mut self, holds: &Holds, key: u64, now: Nanos) -> (Option<Nanos>, Wakeups) {
+        let mut wakeups = Wakeups::default();
+        let Some(queue) = self.by_key.get_mut(&key) else {
+            return (None, wakeups);
+        };
+        let (called_at, called) = queue.roll_call;
+        let next_look = match queue.waiters.first_key_value() {
+            Some((_, head)) if head.is_unanswered => called_at + GRACE,
+            Some((_, head)) if head.is_task => queue.head_due,
+            _ => return (None, wakeups),
+        };
+        if now < next_look {
+            return (Some(next_look.since(now)), wakeups);
+        }
+        while let Some(head) = queue
+            .waiters
+            .first_entry()
+            .filter(|head| head.get().is_unanswered)
+        {
+            let entry = head.remove();
+            queue.permits -= u128::from(entry.cost);
+            wakeups.discard.push(entry.waker);
+        }
+        let count = if wakeups.discard.is_empty() {
+            1
+        } else {
+            called.max(1).saturating_mul(FAN_OUT)
+        };
+        queue.roll_call = (now, count);
+        for entry in queue.waiters.values_mut().take(count) {
+            entry.is_unanswered = entry.is_task;
+            wakeups.wake.push(entry.waker.clone());
+        }
+        self.publish(holds, key);
+        (Some(GRACE), wakeups)
+    }
+
+    pub fn end_patrol(&mut self, key: u64, ticket: Ticket) {
+        if let Some(queue) = self.by_key.get_mut(&key) {
+            queue
+                .patrolled_for
+                .take_if(|&mut started_by| started_by == ticket);
+        }
+    }
+
+    /// Whether a patrol that is to sleep for `time` may miss a new head's turn by much.
+    #[cfg(feature = "tokio")]
+    pub fn is_long_sleep(time: Option<Nanos>) -> bool {
+        time.is_none_or(|time| time > GRACE)
+    }
+
+    /// Tells decisions how much is queued for `key`, and frees its queue if that is empty.
+    fn publish(&mut self, holds: &Holds, key: u64) {
+        let mut hold = Hold {
+            queued: 0,
+            queued_until: Nanos::ZERO,
             ..holds.get(key)
         };
+        match self.by_key.get(&key).filter(|queue| queue.len() > 0) {
+            Some(queue) => {
+                hold.queued = queue.permits.try_into().unwrap_or(u64::MAX);
+                // Nobody patrols for a lone task, so decisions themselves pass it if it is late.
+                let is_lone_task =
+                    queue.len() == 1 && queue.waiters.values().all(|entry| entry.is_task);
+                let has_due = is_lone_task && queue.head_due > Nanos::ZERO;
+                hold.queued_until = if has_due {
+                    queue.head_due + GRACE.times(2)
+                } else {
+                    Nanos(u64::MAX)
+                };
+            }
+            None => {
+                self.by_key.remove(&key);
+                if 8 * (self.by_key.len() + 8) < self.by_key.capacity() {
+                    self.by_key.shrink_to(2 * self.by_key.len());
+                }
+            }
+        }
         self.set_hold(holds, key, hold, Nanos::ZERO);
     }
 }

@@ -7,6 +7,7 @@ use std::task::Waker;
 use super::config::{Config, Configs};
 use super::heap::HeapState;
 use super::holds::Holds;
+use super::lateness::Lateness;
 use super::queues::{Queue, Queues};
 use super::refunds::Refunds;
 use super::ring::{Budget, Ring};
@@ -33,8 +34,9 @@ pub(crate) struct Shared {
     /// The history of every limit that has none.
     pub(super) no_ring: Ring,
     pub budget: Arc<Budget>,
-    pub holds: Holds,
-    pub queues: Mutex<Queues>,
+    pub holds: Arc<Holds>,
+    pub queues: Arc<Mutex<Queues>>,
+    pub lateness: Lateness,
     pub max_waiters: usize,
 }
 
@@ -52,8 +54,9 @@ impl Shared {
             heaps: LazyArray::new(words),
             no_ring: Ring::default(),
             budget: Arc::default(),
-            holds: Holds::default(),
-            queues: Mutex::default(),
+            holds: Arc::default(),
+            queues: Arc::default(),
+            lateness: Lateness::default(),
             max_waiters: DEFAULT_MAX_WAITERS,
         }
     }

@@ -73,8 +73,9 @@ impl Handle<'_> {
         }
         let mut queues = lock(&shared.queues);
         let hold = Hold {
-            queued: shared.holds.get(key).queued,
-            ..Hold::default()
+            paused_until: Nanos::ZERO,
+            forget_at: Nanos::ZERO,
+            ..shared.holds.get(key)
         };
         queues.set_hold(&shared.holds, key, hold, Nanos::ZERO);
         drop((queues, records));

@@ -99,6 +99,14 @@ pub(super) fn decide_held(
     if shut_by(snapshot, policy).is_some() || request.cost > policy.max_cost() {
         return conclude(snapshot, policy, request, intent);
     }
+    let hold = Hold {
+        queued: if snapshot.now <= hold.queued_until {
+            hold.queued
+        } else {
+            0
+        },
+        ..hold
+    };
     let pause = hold.paused_until.since(snapshot.now);
     let is_metered = policy.rate().is_some();
     // What a refusal says is left, which is as much as the next call may take.
@@ -130,7 +138,7 @@ pub(super) fn decide_held(
     };
     let metered_wait = |wait: &dyn Fn() -> Nanos| if is_metered { wait() } else { Nanos::ZERO };
     if hold.queued > 0 {
-        // The head's cost is not known here. Taking it to be all that is queued gives a lower bound.
+        // The waiters' own costs are not known here, so the first is taken to be one permit.
         let later = resumed(snapshot, hold, 1);
         return refuse(pause + metered_wait(&|| time_behind(&later, hold.queued, request.cost)));
     }

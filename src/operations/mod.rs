@@ -4,12 +4,16 @@ mod adjust;
 mod decide;
 mod handle;
 mod held;
+mod park;
 mod refund;
 mod several;
-mod sleep;
+#[cfg(feature = "tokio")]
+mod task;
 mod wait;
 mod waiter;
 
 pub use handle::Handle;
 pub(crate) use handle::Place;
 pub use several::{All, Charge, Charges, Refused, all};
+#[cfg(feature = "tokio")]
+pub(crate) use {task::TaskWaiter, wait::try_first};

@@ -3,26 +3,36 @@
 use std::time::Duration;
 
 use super::handle::Handle;
-use super::several::{All, Charges, Refused, all, try_all};
-use super::sleep;
-use crate::decision::{Decision, Denied, Grant};
+use super::park::park_for;
+use super::several::{All, Charge, Charges, Refused, all, try_all};
+#[cfg(feature = "tokio")]
+use super::task::TaskWaiter;
+
+use crate::decision::{Decision, Denied, Grant, Reason};
+use crate::policy::Kind;
+
+/// Fills `grants` or refuses, unless the caller has to wait.
+#[inline(always)]
+pub(crate) fn try_first(
+    charges: &[Charge<'_>],
+    grants: &mut [Grant],
+    max_wait: Duration,
+) -> Option<Result<(), Refused>> {
+    if charges.iter().any(Charge::is_catching_up) {
+        return None;
+    }
+    match try_all(charges, grants) {
+        Err(refused) if refused.denied.clears_within(max_wait) => None,
+        outcome => Some(outcome),
+    }
+}
 
 impl<'a, L: Charges<'a>> All<L> {
-    /// The outcome, unless the caller has to wait for it.
-    #[inline(always)]
-    fn try_first(&self, max_wait: Duration) -> Option<Result<L::Grants, Refused>> {
-        let mut grants = self.0.blank_grants();
-        match try_all(self.0.as_ref(), grants.as_mut()) {
-            Ok(()) => Some(Ok(grants)),
-            Err(refused) => (!refused.denied.clears_within(max_wait)).then_some(Err(refused)),
-        }
-    }
-
     /// As [`Limiter::acquire_blocking`](crate::Limiter::acquire_blocking), for every charge at once.
     ///
     /// # Errors
     ///
-    /// As there, for any of the limits. None is charged then.
+    /// If any cost can never pass, or a queue is full. None is charged then.
     #[inline(always)]
     pub fn acquire_blocking(self) -> Result<L::Grants, Refused> {
         self.acquire_blocking_within(Duration::MAX)
@@ -32,16 +42,68 @@ impl<'a, L: Charges<'a>> All<L> {
     ///
     /// # Errors
     ///
-    /// As there, and as soon as the wait is known to be longer.
+    /// If a cost can never pass, a queue is full, or the wait is known to be longer.
     #[inline(always)]
     pub fn acquire_blocking_within(self, max_wait: Duration) -> Result<L::Grants, Refused> {
-        self.try_first(max_wait)
-            .unwrap_or_else(|| sleep::blocking(&self.0, max_wait.into()))
+        let (charges, mut grants) = (self.0.as_ref(), self.0.blank_grants());
+        match try_first(charges, grants.as_mut(), max_wait) {
+            Some(outcome) => outcome.map(|()| grants),
+            None => {
+                let mut grants = self.0.blank_grants();
+                park_for(charges, grants.as_mut(), max_wait.into()).map(|()| grants)
+            }
+        }
+    }
+}
+
+/// The future of every `acquire`.
+#[cfg(feature = "tokio")]
+struct Acquire<'a, L: Charges<'a>> {
+    charges: L,
+    max_wait: Duration,
+    waiter: Option<TaskWaiter>,
+    limiters: std::marker::PhantomData<Charge<'a>>,
+}
+
+#[cfg(feature = "tokio")]
+impl<'a, L: Charges<'a> + Unpin> Future for Acquire<'a, L> {
+    type Output = Result<L::Grants, Refused>;
+
+    #[inline(always)]
+    fn poll(
+        self: std::pin::Pin<&mut Self>,
+        context: &mut std::task::Context<'_>,
+    ) -> std::task::Poll<Self::Output> {
+        // A loop of calls that all pass must still let its task's timeouts and other tasks run.
+        let budget = std::task::ready!(tokio::task::coop::poll_proceed(context));
+        let this = self.get_mut();
+        let (charges, mut grants) = (this.charges.as_ref(), this.charges.blank_grants());
+        if this.waiter.is_none()
+            && let Some(outcome) = try_first(charges, grants.as_mut(), this.max_wait)
+        {
+            budget.made_progress();
+            return std::task::Poll::Ready(outcome.map(|()| grants));
+        }
+        let mut grants = this.charges.blank_grants();
+        let waiter = this
+            .waiter
+            .get_or_insert_with(|| TaskWaiter::new(charges, this.max_wait.into()));
+        let outcome = std::task::ready!(waiter.poll(charges, grants.as_mut(), context));
+        this.waiter = None;
+        budget.made_progress();
+        std::task::Poll::Ready(outcome.map(|()| grants))
     }
 }
 
 #[cfg(feature = "tokio")]
-type Wait<'a> = std::pin::Pin<Box<dyn Future<Output = Result<Vec<Grant>, Refused>> + Send + 'a>>;
+impl<'a, L: Charges<'a>> Drop for Acquire<'a, L> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(waiter) = &mut self.waiter {
+            waiter.leave(self.charges.as_ref());
+        }
+    }
+}
 
 #[cfg(feature = "tokio")]
 impl<'a, L: Charges<'a> + Send + Unpin> All<L> {
@@ -49,7 +111,7 @@ impl<'a, L: Charges<'a> + Send + Unpin> All<L> {
     ///
     /// # Errors
     ///
-    /// As there, for any of the limits. None is charged then.
+    /// If any cost can never pass, or a queue is full. None is charged then.
     #[inline(always)]
     pub fn acquire(
         self,
@@ -61,36 +123,18 @@ impl<'a, L: Charges<'a> + Send + Unpin> All<L> {
     ///
     /// # Errors
     ///
-    /// As there, and as soon as the wait is known to be longer.
+    /// If a cost can never pass, a queue is full, or the wait is known to be longer.
     #[inline(always)]
     pub fn acquire_within(
         self,
         max_wait: Duration,
     ) -> impl Future<Output = Result<L::Grants, Refused>> + Send + Unpin + use<'a, L> {
-        use std::task::Poll;
-
-        // The wait is boxed, so that the future is small and quick to make when there is none.
-        let mut wait: Option<Wait<'a>> = None;
-        std::future::poll_fn(
-            #[inline(always)]
-            move |context| {
-                if wait.is_none()
-                    && let Some(outcome) = self.try_first(max_wait)
-                {
-                    return Poll::Ready(outcome);
-                }
-                let start =
-                    || Box::pin(sleep::on_tokio(self.0.as_ref().to_vec(), max_wait.into())) as _;
-                wait.get_or_insert_with(start)
-                    .as_mut()
-                    .poll(context)
-                    .map_ok(|mut taken| {
-                        let mut grants = self.0.blank_grants();
-                        grants.as_mut().swap_with_slice(&mut taken);
-                        grants
-                    })
-            },
-        )
+        Acquire {
+            charges: self.0,
+            max_wait,
+            waiter: None,
+            limiters: std::marker::PhantomData,
+        }
     }
 }
 
@@ -98,7 +142,7 @@ impl<'a, L: Charges<'a> + Send + Unpin> All<L> {
 fn lone(outcome: Result<[Grant; 1], Refused>) -> Decision {
     outcome
         .map(|[grant]| grant)
-        .map_err(|refused| refused.denied)
+        .map_err(|refused| refused.denied.for_waiter())
 }
 
 impl<'a> Handle<'a> {
@@ -116,7 +160,7 @@ impl<'a> Handle<'a> {
     ///
     /// # Errors
     ///
-    /// As there, and as soon as the wait is known to be longer.
+    /// If a cost can never pass, a queue is full, or the wait is known to be longer.
     #[inline(always)]
     pub fn acquire_blocking_within(&self, cost: u64, max_wait: Duration) -> Result<Grant, Denied> {
         lone(all([self.charge(cost)]).acquire_blocking_within(max_wait))
@@ -140,7 +184,7 @@ impl<'a> Handle<'a> {
     ///
     /// # Errors
     ///
-    /// As there, and as soon as the wait is known to be longer.
+    /// If a cost can never pass, a queue is full, or the wait is known to be longer.
     #[cfg(feature = "tokio")]
     #[inline(always)]
     pub fn acquire_within(
@@ -153,5 +197,56 @@ impl<'a> Handle<'a> {
             #[inline(always)]
             move |context| std::pin::Pin::new(&mut future).poll(context).map(lone),
         )
+    }
+
+    /// As [`Limiter::acquire_in_parts`](crate::Limiter::acquire_in_parts).
+    ///
+    /// # Errors
+    ///
+    /// If the policy is `blocked`, or the key's queue is full.
+    #[cfg(feature = "tokio")]
+    pub fn acquire_in_parts(
+        &self,
+        mut cost: u64,
+    ) -> impl Future<Output = Result<(), Denied>> + Send + use<'a> {
+        let handle = *self;
+        async move {
+            while cost > 0 {
+                cost -= taken_by(handle.acquire(handle.next_part(cost)).await)?;
+            }
+            Ok(())
+        }
+    }
+
+    /// As [`Limiter::acquire_in_parts_blocking`](crate::Limiter::acquire_in_parts_blocking).
+    ///
+    /// # Errors
+    ///
+    /// If the policy is `blocked`, or the key's queue is full.
+    pub fn acquire_in_parts_blocking(&self, mut cost: u64) -> Result<(), Denied> {
+        while cost > 0 {
+            cost -= taken_by(self.acquire_blocking(self.next_part(cost)))?;
+        }
+        Ok(())
+    }
+
+    /// A leaky bucket lets a call go at its start, so it gets small parts, which make the caller
+    /// wait for nearly all of the cost.
+    fn next_part(&self, cost: u64) -> u64 {
+        let policy = self.policy();
+        let most = match policy.0 {
+            Kind::LeakyBucket { rate, capacity } => capacity.min(rate.amount().div_ceil(100)),
+            _ => policy.max_cost(),
+        };
+        cost.min(most.max(1))
+    }
+}
+
+/// The permits that one part took. It is too large only if the policy has just been lowered, and
+/// then the next is smaller.
+fn taken_by(part: Decision) -> Result<u64, Denied> {
+    match part {
+        Err(denied) if denied.reason() == Reason::CostTooLarge => Ok(0),
+        part => part.map(|grant| grant.cost()),
     }
 }

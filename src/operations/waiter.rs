@@ -4,87 +4,100 @@
 
 use std::task::Waker;
 
+use smallvec::SmallVec;
+
 use super::handle::{Handle, Place};
 use super::held::{decide_held, resumed, time_behind, wait_for};
 use super::several::{Charge, Refused, Totals, take_each};
 use crate::algorithm::{Remaining, Request};
 use crate::decision::{Decision, Denied, Grant, Intent, Reason};
-use crate::engine::{Hold, Snapshot, Step, Ticket};
+use crate::engine::{CATCH_UP, Entry, Hold, Snapshot, Step, Ticket};
+use crate::policy::Kind;
 use crate::sync::lock;
 use crate::time::Nanos;
 
-/// How late a timer can be without a leaky bucket losing its schedule. It also bounds what is
-/// let out at once when a stalled runtime catches up.
-const CATCH_UP: Nanos = Nanos::MILLISECOND.times(100);
+/// How often a waiter that is first at one limit and queued at another shows that it is still there.
+const WHILE_QUEUED_ELSEWHERE: Nanos = Nanos::MILLISECOND.times(100);
 
-pub(super) enum Turn {
+pub(crate) enum Turn {
     Done(Result<(), Refused>),
     /// Sleep until woken, or for at most this long.
     Sleep(Option<Nanos>),
 }
 
-/// Leaves its queues when dropped.
-pub(super) struct Waiter<'a> {
-    originals: &'a [Charge<'a>],
-    totals: Option<Totals<'a>>,
-    line: Line<'a>,
+/// How a waiter is woken.
+#[derive(Clone, Copy)]
+pub(crate) struct Sleeper<'a> {
+    pub waker: &'a Waker,
+    /// For a task: starts another that patrols a limit's queue, and tells whether it could. A
+    /// parked thread has none, and patrols the queue itself.
+    pub start_patrol: Option<fn(&Handle<'_>, Ticket) -> bool>,
 }
 
-struct Line<'a> {
+/// A caller's places in the queues of its limits. It does not keep its charges: each method must
+/// be given the same ones, and [`Self::leave`] must be called at the end.
+pub(crate) struct Waiter {
     ticket: Ticket,
-    /// By the first limit's clock.
-    arrival: Nanos,
-    /// When nothing but a late timer or the queue ahead began to keep it back.
+    /// By the first limit's clock, or [`Nanos::MAX`] for a caller who waits for as long as it takes.
+    deadline: Nanos,
+    /// When its timer was set for, or [`Nanos::MAX`] if it has none.
     due: Nanos,
-    /// The charges that cost anything, with their indexes. A waiter keeps its place at each limit
-    /// while it waits for the next, so keys and slow limits come first: it holds fewest others up there.
-    order: Vec<(usize, Charge<'a>)>,
-    max_wait: Nanos,
+    /// The charges that cost anything, by index. A waiter keeps its place at each limit while it
+    /// waits for the next, so keys and slow limits come first: it holds fewest others up there.
+    order: SmallVec<[u32; 4]>,
     /// It is in the queues of this many of those.
     joined: usize,
 }
 
-impl<'a> Waiter<'a> {
-    pub fn new(originals: &'a [Charge<'a>], max_wait: Nanos) -> Self {
-        let totals = Totals::of(originals);
-        let charges = totals.as_ref().map_or(originals, |totals| &totals.charges);
-        let arrival = charges[0].handle.shared().clock.read();
-        let mut order: Vec<_> = charges
-            .iter()
-            .copied()
-            .enumerate()
-            .filter(|(_, charge)| charge.cost > 0)
+/// Where a waiter stands in one queue.
+enum Position {
+    /// With the time that its turn came, if that was before it knew.
+    Head(Option<Nanos>),
+    /// With how long it may sleep, if it has to patrol the queue.
+    Behind(Option<Nanos>),
+}
+
+impl Waiter {
+    pub fn new(charges: &[Charge<'_>], max_wait: Nanos) -> Self {
+        let totals = Totals::of(charges);
+        let charges = totals.as_ref().map_or(charges, |totals| &totals.charges);
+        let mut order: SmallVec<_> = (0..charges.len() as u32)
+            .filter(|&index| charges[index as usize].cost > 0)
             .collect();
-        order.sort_by_key(|(_, Charge { handle, cost })| {
+        order.sort_by_key(|&index| {
+            let Charge { handle, cost } = &charges[index as usize];
             let time = handle.policy().rate().map(|rate| rate.time_for(*cost));
             (
                 matches!(handle.place, Place::Whole(..)),
                 std::cmp::Reverse(time),
             )
         });
-        let line = Line {
-            ticket: Ticket::next(),
-            arrival,
-            due: arrival,
-            order,
-            max_wait,
-            joined: 0,
+        let deadline = match max_wait {
+            Nanos::MAX => Nanos::MAX,
+            _ => (charges[0].handle.shared().clock.read() + max_wait).min(Nanos::MAX),
         };
         Self {
-            originals,
-            totals,
-            line,
+            ticket: Ticket::next(),
+            deadline,
+            due: Nanos::MAX,
+            order,
+            joined: 0,
         }
     }
 
     /// Fills `grants` if it is this waiter's turn and the permits are there.
-    pub fn poll(&mut self, waker: &Waker, grants: &mut [Grant]) -> Turn {
-        let Some(totals) = &self.totals else {
-            return self.line.poll(self.originals, waker, grants);
+    pub fn poll(
+        &mut self,
+        charges: &[Charge<'_>],
+        sleeper: Sleeper<'_>,
+        grants: &mut [Grant],
+    ) -> Turn {
+        let Some(totals) = Totals::of(charges) else {
+            return self.poll_distinct(charges, sleeper, grants);
         };
         let mut sleep = None;
-        let outcome = totals.split(self.originals, grants, |charges, grants| {
-            match self.line.poll(charges, waker, grants) {
+        let outcome = totals.split(charges, grants, |charges, grants| {
+            match self.poll_distinct(charges, sleeper, grants) {
                 Turn::Done(outcome) => outcome,
                 turn => {
                     sleep = Some(turn);
@@ -94,174 +107,235 @@ impl<'a> Waiter<'a> {
         });
         sleep.unwrap_or(Turn::Done(outcome))
     }
-}
 
-impl<'a> Line<'a> {
-    fn keep_first(&mut self, count: usize) {
-        for (_, charge) in &self.order[count..self.joined] {
-            charge.handle.leave(self.ticket, charge.cost);
-        }
-        self.joined = count;
+    /// Gives up its places, and lets those behind move up.
+    pub fn leave(&mut self, charges: &[Charge<'_>]) {
+        let totals = Totals::of(charges);
+        self.keep_first(totals.as_ref().map_or(charges, |totals| &totals.charges), 0);
     }
 
-    fn poll(&mut self, charges: &[Charge<'a>], waker: &Waker, grants: &mut [Grant]) -> Turn {
-        let now = charges[0].handle.shared().clock.read();
-        let patience =
-            (self.max_wait < Nanos::MAX).then(|| self.max_wait.since(now.since(self.arrival)));
-        self.due = self.due.min(now);
-        let late = now.since(self.due);
-        let decide = |charge: &Charge<'_>, intent| {
-            let handle = &charge.handle;
-            handle.update_under_policy(intent, |snapshot| {
-                at_head(handle, snapshot, charge.cost, late, intent)
-            })
+    fn keep_first(&mut self, charges: &[Charge<'_>], count: usize) {
+        for &index in &self.order[count..std::mem::replace(&mut self.joined, count)] {
+            let handle = &charges[index as usize].handle;
+            let wakeups = lock(&handle.shared().queues).leave(
+                &handle.shared().holds,
+                handle.key(),
+                self.ticket,
+            );
+            wakeups.run();
+        }
+    }
+
+    fn poll_distinct(
+        &mut self,
+        charges: &[Charge<'_>],
+        sleeper: Sleeper<'_>,
+        grants: &mut [Grant],
+    ) -> Turn {
+        let clock = &charges[0].handle.shared().clock;
+        let patience = (self.deadline < Nanos::MAX).then(|| self.deadline.since(clock.read()));
+        let mut late = match std::mem::replace(&mut self.due, Nanos::MAX) {
+            Nanos::MAX => None,
+            due => Some(clock.read().since(due)),
         };
         let mut refusal = None;
         for position in 0..self.order.len() {
-            let (index, charge) = self.order[position];
+            let index = self.order[position] as usize;
+            let (charge, has_joined) = (&charges[index], position < self.joined);
             self.joined = self.joined.max(position + 1);
-            match charge.handle.join(self.ticket, charge.cost, waker) {
+            match charge.join(self.ticket, sleeper, has_joined) {
                 Err(denied) => return Turn::Done(Err(Refused { index, denied })),
-                Ok(false) if patience == Some(Nanos::ZERO) => {
+                Ok(Position::Behind(_)) if patience == Some(Nanos::ZERO) => {
                     let queued = Denied::new(Reason::Queued, Nanos::ZERO, Remaining::NONE);
                     let denied = charge.handle.peek(charge.cost).err().unwrap_or(queued);
                     return Turn::Done(Err(Refused { index, denied }));
                 }
-                Ok(false) => {
-                    self.keep_first(position + 1);
-                    if position > 0 {
-                        self.due = Nanos::MAX;
-                    }
-                    return Turn::Sleep(patience);
+                Ok(Position::Behind(patrol)) => {
+                    self.keep_first(charges, position + 1);
+                    let check_in = (position > 0 && sleeper.start_patrol.is_some())
+                        .then_some(WHILE_QUEUED_ELSEWHERE);
+                    check_in.inspect(|&time| self.set_due(charges, time));
+                    return Turn::Sleep([patience, patrol, check_in].into_iter().flatten().min());
                 }
                 // A lone charge is simply tried.
-                Ok(true) if charges.len() == 1 => {}
-                Ok(true) => {
-                    if let Err(denied) = decide(&charge, Intent::Peek) {
-                        self.keep_first(position + 1);
+                Ok(Position::Head(missed)) if charges.len() == 1 => {
+                    late = late.or(missed.map(|turn| clock.read().since(turn)));
+                }
+                Ok(Position::Head(_)) => {
+                    if let Err(denied) = charge.decide_at_head(late, Intent::Peek) {
+                        self.keep_first(charges, position + 1);
                         refusal = Some(Refused { index, denied });
                         break;
                     }
                 }
             }
         }
-        let take = || {
-            take_each(
-                charges,
-                grants,
-                |charge| decide(charge, Intent::Peek).err(),
-                |charge, grant| decide(charge, Intent::Take).map(|taken| *grant = taken),
-            )
-            .err()
+        let peek = |charge: &Charge<'_>| charge.decide_at_head(late, Intent::Peek).err();
+        let take = |charge: &Charge<'_>, grant: &mut Grant| {
+            charge
+                .decide_at_head(late, Intent::Take)
+                .map(|taken| *grant = taken)
         };
-        let Some(refused) = refusal.or_else(take) else {
+        // Read before the decision, so that the time that it is due by is never too late.
+        let before = clock.read();
+        let Some(refused) = refusal.or_else(|| take_each(charges, grants, peek, take).err()) else {
             return Turn::Done(Ok(()));
         };
         match refused.retry_after().map(Nanos::from) {
             Some(wait) if patience.is_none_or(|patience| wait <= patience) => {
-                self.due = now + wait;
+                self.due = (before + wait).min(Nanos::MAX);
+                self.set_due(charges, wait);
                 Turn::Sleep(Some(wait))
             }
             _ => Turn::Done(Err(refused)),
         }
     }
-}
 
-impl Drop for Line<'_> {
-    fn drop(&mut self) {
-        self.keep_first(0);
+    /// Tells the queues that it leads that it will look again after `wait`.
+    fn set_due(&self, charges: &[Charge<'_>], wait: Nanos) {
+        for &index in &self.order[..self.joined] {
+            let handle = &charges[index as usize].handle;
+            let (shared, due) = (handle.shared(), handle.shared().clock.read() + wait);
+            let wakeups =
+                lock(&shared.queues).set_due(&shared.holds, handle.key(), self.ticket, due);
+            wakeups.run();
+        }
     }
 }
 
-/// The decision for the head of the queue, who is that `late`.
-fn at_head(
-    handle: &Handle<'_>,
-    snapshot: &Snapshot<'_>,
-    cost: u64,
-    late: Nanos,
-    intent: Intent,
-) -> Step<Decision> {
-    let hold = Hold {
-        queued: 0,
-        ..snapshot.shared.holds.get(snapshot.key)
-    };
-    let mut now = snapshot.now;
-    if snapshot
-        .rule()
-        .as_bucket()
-        .is_some_and(|bucket| bucket.is_leaky())
-    {
-        // It leaves as of when it was due, so that the timer's lateness does not add up.
-        let earliest = now.since(late.min(CATCH_UP)).max(hold.paused_until);
-        now = now.min(earliest + wait_for(&snapshot.at(earliest), Request::now(cost)));
+impl Charge<'_> {
+    /// Whether a late timer has left this limit behind its rate, so that a caller who would wait
+    /// must be charged as a waiter is.
+    #[inline]
+    pub(super) fn is_catching_up(&self) -> bool {
+        let shared = self.handle.shared();
+        shared
+            .lateness
+            .get(self.handle.key(), &shared.clock)
+            .is_some()
+            && self.cost > 0
     }
-    decide_held(
-        &snapshot.at(now),
-        handle.policy_at(snapshot),
-        hold,
-        Request::now(cost),
-        intent,
-    )
-}
 
-impl Handle<'_> {
-    /// Joins the queue or renews the waker there, and tells whether the ticket is at the head.
-    fn join(&self, ticket: Ticket, cost: u64, waker: &Waker) -> Result<bool, Denied> {
-        let (shared, key) = (self.shared(), self.key());
-        let mut queues = lock(&shared.queues);
-        let mut waiting = 0;
-        if let Some(queue) = queues.by_key.get_mut(&key) {
-            if let Some(known) = queue.waiters.get_mut(&ticket) {
-                known.clone_from(waker);
-                return Ok(queue.is_head(ticket));
+    /// The decision for the head of the queue, whose own timer was that `late`.
+    ///
+    /// A bucket charges it as of when it was due, so that the lateness of timers does not add up.
+    /// Windows and logs are hard caps, and charge it now.
+    fn decide_at_head(&self, late: Option<Nanos>, intent: Intent) -> Decision {
+        let (handle, request) = (&self.handle, Request::now(self.cost));
+        let (shared, key) = (handle.shared(), handle.key());
+        let last_charged = shared.lateness.get(key, &shared.clock);
+        let (decision, charged_at, now) = handle.update_under_policy(intent, |snapshot| {
+            let hold = Hold {
+                queued: 0,
+                ..shared.holds.get(key)
+            };
+            let (now, mut at) = (snapshot.now, snapshot.now);
+            let due = late.map(|late| now.since(late)).or(last_charged);
+            if let Some(due) = due.filter(|_| snapshot.rule().as_bucket().is_some()) {
+                let earliest = due.max(now.since(CATCH_UP)).max(hold.paused_until);
+                let wait = wait_for(&resumed(&snapshot.at(earliest), hold, self.cost), request);
+                at = now.min(earliest + wait);
             }
-            waiting = queue.waiters.len();
+            decide_held(
+                &snapshot.at(at),
+                handle.policy_at(snapshot),
+                hold,
+                request,
+                intent,
+            )
+            .map(|decision| (decision, at, now))
+        });
+        // If the bucket has already filled up again, its rate is going to waste.
+        if let (Ok(grant), Intent::Take) = (&decision, intent)
+            && charged_at < now
+            && charged_at + grant.remaining.reset_after < now
+        {
+            shared.lateness.set(key, charged_at);
         }
-        let (hold, is_full) = (shared.holds.get(key), waiting >= shared.max_waiters);
-        self.update_under_policy(Intent::Peek, |snapshot| {
-            Step::Return(check_room(snapshot, hold, is_full, cost))
-        })?;
-        let queue = queues.by_key.entry(key).or_default();
-        queue.waiters.insert(ticket, waker.clone());
-        queue.permits += u128::from(cost);
-        let is_head = queue.is_head(ticket);
-        queues.publish(&shared.holds, key);
-        self.update(|snapshot| snapshot.set_held(true));
-        Ok(is_head)
+        decision
     }
 
-    /// Reads no clock, so that nothing can keep a waiter from leaving. The next decision clears
-    /// the word's flag.
-    fn leave(&self, ticket: Ticket, cost: u64) {
-        let (shared, key) = (self.shared(), self.key());
+    /// Joins the queue, or renews the waker there.
+    fn join(
+        &self,
+        ticket: Ticket,
+        sleeper: Sleeper<'_>,
+        has_joined: bool,
+    ) -> Result<Position, Denied> {
+        let (shared, key) = (self.handle.shared(), self.handle.key());
         let mut queues = lock(&shared.queues);
-        let Some(queue) = queues.by_key.get_mut(&key) else {
-            return;
-        };
-        let was_head = queue.is_head(ticket);
-        // A waker is dropped and woken outside the lock, since either may run a user's code.
-        let Some(own) = queue.waiters.remove(&ticket) else {
-            return;
-        };
-        queue.permits -= u128::from(cost);
-        let next = was_head.then(|| queue.head()).flatten();
-        queues.publish(&shared.holds, key);
-        drop((queues, own));
-        next.into_iter().for_each(Waker::wake);
-    }
-}
-
-/// Refuses if the queue is full, or a leaky bucket would overflow with those ahead in it.
-fn check_room(snapshot: &Snapshot<'_>, hold: Hold, is_full: bool, cost: u64) -> Result<(), Denied> {
-    let wait = match snapshot.rule().as_bucket() {
-        _ if is_full => time_behind(&resumed(snapshot, hold, 1), hold.queued, cost).max(Nanos(1)),
-        Some(bucket) if bucket.is_leaky() && snapshot.config.is_metered => {
-            bucket.time_until_room(snapshot.state, snapshot.now, hold.queued, cost)
+        let (mut waiting, mut entry) = (0, None);
+        if let Some(queue) = queues.by_key.get_mut(&key) {
+            (waiting, entry) = (queue.len(), queue.entry(ticket));
         }
-        _ => Nanos::ZERO,
-    };
-    let remaining = Remaining::new(0, snapshot.remaining().reset_after);
-    (wait == Nanos::ZERO)
-        .then_some(())
-        .ok_or(Denied::new(Reason::QueueFull, wait, remaining))
+        if let Some(entry) = entry {
+            entry.waker.clone_from(sleeper.waker);
+            entry.is_unanswered = false;
+        } else {
+            if !has_joined {
+                self.check_room(waiting)?;
+            }
+            let entry = Entry {
+                waker: sleeper.waker.clone(),
+                cost: self.cost,
+                is_task: sleeper.start_patrol.is_some(),
+                is_unanswered: false,
+            };
+            queues.join(&shared.holds, key, ticket, entry);
+            if waiting == 0 {
+                self.handle.update(|snapshot| snapshot.set_held(true));
+            }
+        }
+        let queue = queues.by_key.get_mut(&key).expect("it has just joined");
+        let position = match queue.is_head(ticket) {
+            true => Position::Head(queue.missed_turn()),
+            false => Position::Behind(None),
+        };
+        match (sleeper.start_patrol, &position) {
+            (Some(start_patrol), _) if queue.len() > 1 && queue.patrolled_for.is_none() => {
+                queue.patrolled_for = Some(ticket);
+                drop(queues);
+                if !start_patrol(&self.handle, ticket) {
+                    lock(&shared.queues).end_patrol(key, ticket);
+                }
+            }
+            (None, Position::Behind(_)) => {
+                let (sleep, wakeups) = queues.patrol(&shared.holds, key, shared.clock.read());
+                drop(queues);
+                wakeups.run();
+                return Ok(Position::Behind(sleep));
+            }
+            _ => {}
+        }
+        Ok(position)
+    }
+
+    /// Refuses if the queue is full, or a leaky bucket would overflow with those `waiting` in it.
+    /// A caller who finds nobody waiting never overflows it.
+    fn check_room(&self, waiting: usize) -> Result<(), Denied> {
+        let shared = self.handle.shared();
+        let is_full = waiting >= shared.max_waiters;
+        if !is_full && (waiting == 0 || !matches!(self.handle.policy().0, Kind::LeakyBucket { .. }))
+        {
+            return Ok(());
+        }
+        let hold = shared.holds.get(self.handle.key());
+        let check = |snapshot: &Snapshot<'_>| {
+            let wait = match snapshot.rule().as_bucket().filter(|_| !is_full) {
+                Some(bucket) => {
+                    bucket.time_until_room(snapshot.state, snapshot.now, hold.queued, self.cost)
+                }
+                None => {
+                    time_behind(&resumed(snapshot, hold, 1), hold.queued, self.cost).max(Nanos(1))
+                }
+            };
+            let remaining = Remaining::new(0, snapshot.remaining().reset_after);
+            Step::Return((wait == Nanos::ZERO).then_some(()).ok_or(Denied::new(
+                Reason::QueueFull,
+                wait,
+                remaining,
+            )))
+        };
+        self.handle.update_under_policy(Intent::Peek, check)
+    }
 }
