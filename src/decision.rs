@@ -164,6 +164,11 @@ pub enum Reason {
     Blocked,
     /// The key was given a policy whose algorithm is not the limiter's.
     WrongAlgorithm,
+    /// The key has as many calls in flight as it may, or other callers are waiting for its places.
+    TooManyInFlight,
+    /// A [`ConcurrencyLimiter`](crate::ConcurrencyLimiter) has no room for the key until another
+    /// key's calls have all ended.
+    TooManyKeys,
 }
 
 /// A refusal. It took nothing.
@@ -230,11 +235,13 @@ impl Denied {
     /// The shortest wait after which the same call passes, if nobody else takes permits. While
     /// callers are queued on a window or a log, it is only a lower bound.
     ///
-    /// `None` means that waiting does not help, and [`reason`](Self::reason) tells why.
+    /// `None` means that waiting does not help, or that the wait depends on when calls in flight
+    /// end. [`reason`](Self::reason) tells which.
     #[inline]
     pub fn retry_after(&self) -> Option<Duration> {
         match self.reason {
             Reason::CostTooLarge | Reason::Blocked | Reason::WrongAlgorithm => None,
+            Reason::TooManyInFlight | Reason::TooManyKeys => None,
             _ => Some(self.wait.into()),
         }
     }
@@ -246,6 +253,7 @@ impl Denied {
     }
 
     /// How long after the decision the whole allowance is back, if nothing more is taken.
+    /// For calls in flight that is not known, and this is zero.
     #[inline]
     pub fn reset_after(&self) -> Duration {
         self.remaining.reset_after.into()
@@ -275,6 +283,8 @@ impl fmt::Display for Denied {
             Reason::WrongAlgorithm => {
                 "the key's policy has another algorithm than its limiter's; use the same one"
             }
+            Reason::TooManyInFlight => "too many calls are in flight",
+            Reason::TooManyKeys => "too many keys have calls in flight; raise the capacity",
         })?;
         match self.retry_after() {
             Some(wait) => write!(f, "; retry after {wait:?}"),

@@ -3,6 +3,7 @@
 //! A [`Policy`] names an algorithm and its limits, and a [`Limiter`] enforces it. Each call gets
 //! a [`Grant`] or is [`Denied`]. [`KeyedLimiter`] keeps a limit for each user or address, and
 //! [`ShardedLimiter`] takes about a nanosecond a call on any number of threads.
+//! [`ConcurrencyLimiter`] limits each key's calls in flight instead of their rate.
 //!
 //! ```
 //! use tickgate::Limiter;
@@ -39,6 +40,7 @@
 
 mod algorithm;
 mod clock;
+mod concurrency;
 mod decision;
 mod engine;
 mod error;
@@ -60,6 +62,7 @@ mod throttle;
 mod time;
 
 pub use clock::{Clock, ManualClock};
+pub use concurrency::{ConcurrencyHandle, ConcurrencyLimiter, Permit};
 pub use decision::{Denied, Grant, Reason};
 pub use error::{Error, ErrorKind};
 pub use keyed::KeyedLimiter;
@@ -77,6 +80,7 @@ pub use throttle::{ThrottledIo, ThrottledStream};
 #[doc = include_str!("../docs/algorithms.md")]
 #[doc = include_str!("../docs/limiters.md")]
 #[doc = include_str!("../docs/budgets.md")]
+#[doc = include_str!("../docs/concurrency.md")]
 #[cfg_attr(feature = "tokio", doc = include_str!("../docs/waiting.md"))]
 #[cfg_attr(feature = "redis", doc = include_str!("../docs/redis.md"))]
 struct Manual;

@@ -1,6 +1,7 @@
 //! What is timed. A work is the same job done by several contenders; the first is the yardstick.
 
 mod budgets;
+mod concurrency;
 mod exact;
 mod hot_path;
 #[cfg(feature = "tower")]
@@ -60,6 +61,7 @@ pub fn all() -> Vec<Work> {
         sharded::works(),
         keyed::works(),
         budgets::works(),
+        concurrency::works(),
         matrix::works(),
         #[cfg(feature = "tower")]
         http::works(),

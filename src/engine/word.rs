@@ -97,6 +97,12 @@ impl Packed {
         self.0 >= Self::CLAIMED.0
     }
 
+    /// For a table whose words have a layout of their own below the claimed flag.
+    #[inline]
+    pub fn from_bits(bits: u64) -> Self {
+        Self(bits)
+    }
+
     #[inline]
     pub fn bits(self) -> u64 {
         self.0

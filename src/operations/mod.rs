@@ -14,6 +14,7 @@ mod waiter;
 
 pub use handle::Handle;
 pub(crate) use handle::Place;
+pub(crate) use park::thread_waker;
 pub use several::{All, Charge, Charges, Refused, all};
 #[cfg(feature = "tokio")]
 pub(crate) use {task::TaskWaiter, wait::try_first};

@@ -17,6 +17,11 @@ impl Wake for Unpark {
     }
 }
 
+/// A waker that unparks this thread.
+pub(crate) fn thread_waker() -> Waker {
+    Waker::from(Arc::new(Unpark(thread::current())))
+}
+
 /// Leaves the queues when dropped, so also if a user's clock panics.
 struct ThreadWaiter<'a, 'b>(Waiter, &'b [Charge<'a>]);
 
@@ -35,7 +40,7 @@ pub(super) fn park_for(
 ) -> Result<(), Refused> {
     let mut waiter = ThreadWaiter(Waiter::new(charges, max_wait), charges);
     let sleeper = Sleeper {
-        waker: &Waker::from(Arc::new(Unpark(thread::current()))),
+        waker: &thread_waker(),
         start_patrol: None,
     };
     loop {

@@ -33,6 +33,10 @@ impl AtomicU64 {
         self.access().fetch_add(value, order)
     }
 
+    pub fn fetch_sub(&self, value: u64, order: Ordering) -> u64 {
+        self.access().fetch_sub(value, order)
+    }
+
     pub fn fetch_max(&self, value: u64, order: Ordering) -> u64 {
         self.access().fetch_max(value, order)
     }

@@ -7,4 +7,4 @@ mod slots;
 
 pub use hash::{KeyHasher, RandomKeyState};
 pub(crate) use limits::Table;
-pub(crate) use slots::fingerprint;
+pub(crate) use slots::{Slot, Slots, WIDTH, fingerprint};

@@ -234,6 +234,14 @@ impl Claim<'_> {
         }
         is_published
     }
+
+    /// Gives the slot to a key that no other thread can be giving one. A revocation can only have
+    /// been meant for the slot's last key, so it is ignored.
+    pub fn publish_unrivalled(self, key: u64, word: Packed) {
+        self.set_tenant(key);
+        self.slot.word.store(word);
+        std::mem::forget(self);
+    }
 }
 
 impl Drop for Claim<'_> {

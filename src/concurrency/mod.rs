@@ -1,0 +1,11 @@
+//! A limit on each key's calls in flight.
+
+mod counts;
+mod handle;
+mod limiter;
+mod permit;
+mod queues;
+
+pub use handle::ConcurrencyHandle;
+pub use limiter::ConcurrencyLimiter;
+pub use permit::Permit;
