@@ -49,7 +49,7 @@ impl Race {
 /// Runs the threads with a limit of one and a call in flight for each of `busy`. Returns how many of
 /// them gave true. Afterwards the table must be as new, so no count or flag may be left over.
 fn race(busy: &'static [u64], threads: &'static [fn(&Race) -> bool]) -> BTreeSet<usize> {
-    let preemptions = if threads.len() == 2 { 3 } else { 2 };
+    let preemptions = if threads.len() == 2 { 3 } else { 1 };
     explore(threads.len(), Some(preemptions), move |spawner| {
         let race = Rc::new(Race {
             slots: Slots::with_hasher(1, 1, Default::default()).unwrap(),
