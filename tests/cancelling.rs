@@ -199,8 +199,7 @@ fn cancelling_a_reserved_window_reopens_the_one_before() {
 #[test]
 fn cancelling_the_last_reservation_frees_its_time_and_one_in_the_middle_books_none_twice() {
     for text in every_algorithm("1/s") {
-        let (limiter, _time) =
-            limiter(&text.replace("leaky_bucket 1/s", "leaky_bucket 1/s capacity 9"));
+        let (limiter, _time) = limiter(&text.replace("capacity 1", "capacity 9"));
         let reserve = || limiter.reserve(1, DAY).unwrap();
         let [_, middle, last] = [reserve(), reserve(), reserve()];
         let delay = last.delay();

@@ -28,7 +28,7 @@ fn threads_admit_exactly_what_one_thread_would() {
 #[test]
 fn threads_reserve_exactly_the_times_that_one_thread_would() {
     for text in every_algorithm("7/s") {
-        let text = text.replace("leaky_bucket 7/s", "leaky_bucket 7/s capacity 20000");
+        let text = text.replace("capacity 7", "capacity 20000");
         let (shared, alone) = (limiter(&text).0, limiter(&text).0);
         let book = |limiter: &Limiter, calls| -> Vec<_> {
             (0..calls)

@@ -35,7 +35,7 @@ fn text_as_people_type_it_reads_like_the_clean_form() {
             &["token_bucket 1000/d", "1000/24h burst 1000"],
         ),
         (
-            "leaky_bucket 9/90min capacity 9",
+            "leaky_bucket 9/90min capacity 144",
             &["leaky_bucket 9/1h 30m", "leaky_bucket 9/1.5 hours"],
         ),
         ("sliding_log 5/5min", &["sliding-log 5 per 5 minutes"]),
@@ -211,4 +211,20 @@ fn no_text_panics_and_whatever_parses_works() {
         }
     }
     assert!(parsed > 10_000, "only {parsed} parsed");
+}
+
+#[test]
+fn a_leaky_buckets_default_capacity_is_a_long_queue_within_its_range() {
+    for (rate, capacity) in [
+        ("1/s", 86_400),
+        ("100/s", 100_000),
+        ("1000000/s", 60_000_000),
+        ("1/h", 100),
+        ("5000/day", 5000),
+        ("1/366days", 10),
+        ("100000000000/s", 6_000_000_000_000),
+    ] {
+        let policy: Policy = format!("leaky_bucket {rate}").parse().unwrap();
+        assert_eq!(policy.max_cost(), capacity, "{rate}");
+    }
 }

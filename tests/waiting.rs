@@ -60,13 +60,25 @@ async fn waiters_pass_in_order_when_the_model_says_and_none_is_refused_a_wait_th
         for _ in 0..15 {
             let cost = up_to(rng, model.max_cost());
             due += model.clone().reserve(due, cost, Duration::MAX).unwrap();
-            // tokio's timer fires on whole milliseconds.
-            due = Duration::from_millis(due.as_nanos().div_ceil(1_000_000) as u64);
+            // tokio's timer fires on whole milliseconds. Only a bucket charges as of the time due.
+            let woken =
+                |due: Duration| Duration::from_millis(due.as_nanos().div_ceil(1_000_000) as u64);
+            // Each booking on a bucket rounds by up to two nanoseconds.
+            let rounding =
+                Duration::from_nanos(30) * u32::from(model.is_bucket() && !due.is_zero());
+            let expected = woken(due - rounding)..=woken(due + rounding);
+            if !model.is_bucket() {
+                due = woken(due);
+            }
             model.record(due, cost);
-            tasks.push((due, waiter(&limiter, &clock, cost, due + MS).await));
+            tasks.push((
+                expected,
+                waiter(&limiter, &clock, cost, woken(due) + MS).await,
+            ));
         }
-        for (due, task) in tasks {
-            assert_eq!(task.await.unwrap(), Ok(due), "{}", model.text());
+        for (expected, task) in tasks {
+            let passed = task.await.unwrap().unwrap();
+            assert!(expected.contains(&passed), "{}: {passed:?}", model.text());
         }
     }
 }
@@ -177,8 +189,7 @@ async fn a_leaky_buckets_capacity_bounds_its_queue_and_late_timers_do_not_add_up
 async fn a_refund_a_reset_or_a_change_wakes_whoever_can_pass() {
     for text in every_algorithm("2/h") {
         for step in 0..4 {
-            let (limiter, clock) =
-                limiter(&text.replace("leaky_bucket 2/h", "leaky_bucket 2/h capacity 9"));
+            let (limiter, clock) = limiter(&text.replace("capacity 2", "capacity 9"));
             let grant = limiter.try_acquire(2).unwrap();
             let task = waiter(&limiter, &clock, 1, Duration::MAX).await;
             sleep(MS).await;
@@ -431,7 +442,7 @@ async fn a_waiter_with_two_charges_on_one_limit_waits_for_their_sum() {
 #[tokio::test(start_paused = true)]
 async fn a_clock_that_panics_at_any_point_of_a_wait_leaves_the_limit_working() {
     for text in every_algorithm("10/s") {
-        let text = text.replace("leaky_bucket 10/s", "leaky_bucket 10/s capacity 20");
+        let text = text.replace("capacity 10", "capacity 20");
         for way in 0..WAYS {
             for reading in 1.. {
                 let countdown = Arc::new(AtomicU64::new(0));

@@ -60,7 +60,7 @@ impl Queue {
             .is_none_or(|(&first, _)| first >= ticket)
     }
 
-    pub fn head(&self) -> Option<Waker> {
+    fn head(&self) -> Option<Waker> {
         self.waiters
             .first_key_value()
             .map(|(_, entry)| entry.waker.clone())
@@ -125,6 +125,27 @@ impl Queues {
                     .wake
                     .extend(queue.head().into_iter().chain(queue.patrol.take()));
             }
+            self.publish(holds, key);
+        }
+        wakeups
+    }
+
+    /// Wakes the head because its turn may have come early, and whoever patrols for it.
+    pub fn wake_head(
+        &mut self,
+        holds: &Holds,
+        key: u64,
+        read_clock: impl FnOnce() -> Nanos,
+    ) -> Wakeups {
+        let mut wakeups = Wakeups::default();
+        if let Some(queue) = self.by_key.get_mut(&key) {
+            queue.head_due = queue.head_due.min(read_clock().max(Nanos(1)));
+            let next_thread = queue.waiters.values().nth(1).filter(|entry| !entry.is_task);
+            wakeups.wake.extend(queue.head());
+            wakeups
+                .wake
+                .extend(next_thread.map(|entry| entry.waker.clone()));
+            wakeups.wake.extend(queue.patrol.take());
             self.publish(holds, key);
         }
         wakeups

@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::Waker;
 
 use super::config::{Config, Configs};
 use super::heap::HeapState;
 use super::holds::Holds;
 use super::lateness::Lateness;
-use super::queues::{Queue, Queues};
+use super::queues::Queues;
 use super::refunds::Refunds;
 use super::ring::{Budget, Ring};
 use crate::algorithm::State;
@@ -82,18 +81,14 @@ impl Shared {
     pub fn set_policy(&self, policy: Policy, migrate_all: impl FnOnce()) -> Result<(), Error> {
         self.configs
             .set(policy, || self.clock.read(), migrate_all)?;
-        let heads: Vec<_> = lock(&self.queues)
-            .by_key
-            .values()
-            .filter_map(Queue::head)
-            .collect();
-        heads.into_iter().for_each(Waker::wake);
+        let keys: Vec<_> = lock(&self.queues).by_key.keys().copied().collect();
+        keys.into_iter().for_each(|key| self.wake(key));
         Ok(())
     }
 
     /// Wakes the head of a key's queue, after permits have come back.
     pub fn wake(&self, key: u64) {
-        let head = lock(&self.queues).by_key.get(&key).and_then(Queue::head);
-        head.into_iter().for_each(Waker::wake);
+        let wakeups = lock(&self.queues).wake_head(&self.holds, key, || self.clock.read());
+        wakeups.run();
     }
 }

@@ -231,11 +231,13 @@ impl<'a> Handle<'a> {
     }
 
     /// A leaky bucket lets a call go at its start, so it gets small parts, which make the caller
-    /// wait for nearly all of the cost.
+    /// wait for nearly all of the cost. So does a sliding window, where a whole amount would have to
+    /// wait out two periods.
     fn next_part(&self, cost: u64) -> u64 {
         let policy = self.policy();
         let most = match policy.0 {
             Kind::LeakyBucket { rate, capacity } => capacity.min(rate.amount().div_ceil(100)),
+            Kind::SlidingWindow(rate) => rate.amount().div_ceil(100),
             _ => policy.max_cost(),
         };
         cost.min(most.max(1))

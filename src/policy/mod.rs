@@ -34,8 +34,9 @@ const MAX_TWO_COUNTS: u64 = (1 << 20) - 1;
 /// # Text form
 ///
 /// `[ALGORITHM] AMOUNT/PERIOD [OPTION NUMBER]`, or `unlimited`, or `blocked`. The algorithm is
-/// named like its constructor, and is `token_bucket` if left out. `burst` and `capacity` default
-/// to the amount, and `slices` to 10, or fewer where that keeps them 1 ms long.
+/// named like its constructor, and is `token_bucket` if left out. `burst` defaults to the amount,
+/// `capacity` to a queue that callers do not overflow in ordinary use, and
+/// `slices` to 10, or fewer where that keeps them 1 ms long.
 ///
 /// # Errors
 ///
@@ -228,6 +229,20 @@ impl fmt::Debug for Policy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Policy({self})")
     }
+}
+
+/// A queue that callers do not overflow in ordinary use. It holds a minute's worth, and at slower
+/// rates 100,000 permits or a day's worth, but at least 100 where those drain within ten years.
+pub(crate) fn default_capacity(rate: Rate) -> u64 {
+    let drained_in = |time: Nanos| {
+        let permits =
+            u128::from(rate.amount()) * u128::from(time.0) / u128::from(rate.nanos().0.max(1));
+        permits.min(MAX_BUCKET.into()) as u64
+    };
+    let callers = drained_in(Nanos::DAY)
+        .clamp(100, 100_000)
+        .min(drained_in(MAX_REFILL));
+    callers.max(drained_in(Nanos::MINUTE)).max(rate.amount())
 }
 
 fn most_slices(rate: Rate) -> u64 {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use super::{Kind, Policy, Rate, most_slices};
+use super::{Kind, Policy, Rate, default_capacity, most_slices};
 use crate::error::{Error, ErrorKind, bail};
 
 const MAX_BYTES: usize = 256;
@@ -155,7 +155,10 @@ fn build(algorithm: &str, rate: Rate, option: Option<(&str, u64)>) -> Result<Pol
     let amount = rate.amount();
     let (policy, own_option) = match algorithm {
         "" | "tokenbucket" => (Policy::token_bucket(rate, number_or(amount)), "burst"),
-        "leakybucket" => (Policy::leaky_bucket(rate, number_or(amount)), "capacity"),
+        "leakybucket" => (
+            Policy::leaky_bucket(rate, number_or(default_capacity(rate))),
+            "capacity",
+        ),
         "fixedwindow" => (Policy::fixed_window(rate), ""),
         "alignedwindow" => (Policy::aligned_window(rate), ""),
         "slidingwindow" => (Policy::sliding_window(rate), ""),

@@ -12,7 +12,7 @@ use crate::algorithm::{Remaining, Request};
 use crate::clock::Clock;
 use crate::decision::{Decision, Denied, Grant, Reason};
 use crate::error::{Error, bail};
-use crate::policy::{Kind, Policy};
+use crate::policy::{Kind, Policy, default_capacity};
 use crate::time::Nanos;
 
 /// Part of every key. It changes whenever a stored value would be read differently.
@@ -91,6 +91,14 @@ impl Program {
                 "local time = redis.call('TIME') local now, linger = time[1] * 1000000 + time[2], 1"
             }
         };
+        // Format 1 names a leaky bucket of the default capacity by its amount. The stored level
+        // does not depend on the capacity.
+        let stored_as = match policy.0 {
+            Kind::LeakyBucket { rate, capacity } if capacity == default_capacity(rate) => {
+                Policy::leaky_bucket(rate, rate.amount())?
+            }
+            _ => policy,
+        };
         let algorithm = policy.algorithm();
         let rules = include_str!("decide.lua");
         let max_wait = match policy.0 {
@@ -111,7 +119,7 @@ impl Program {
                     "tickgate:{FORMAT}:{{{}:",
                     percent_encode(name.as_bytes(), RESERVED)
                 ),
-                format!("}}:{}", policy.to_string().replace(' ', "_")),
+                format!("}}:{}", stored_as.to_string().replace(' ', "_")),
             ),
         }))
     }

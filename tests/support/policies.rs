@@ -18,7 +18,10 @@ pub fn every_algorithm(rate: &str) -> [String; 7] {
         "sliced_window",
         "sliding_log",
     ]
-    .map(|algorithm| format!("{algorithm} {rate}"))
+    .map(|algorithm| match (algorithm, rate.split_once('/')) {
+        ("leaky_bucket", Some((amount, _))) => format!("{algorithm} {rate} capacity {amount}"),
+        _ => format!("{algorithm} {rate}"),
+    })
 }
 
 /// From 1 to `max`: often an end, and otherwise of any magnitude.
