@@ -90,6 +90,13 @@ async fn main() {
         println!("{count:>15}{governor:>14}{leaky_bucket:>14.1}{tickgate:>10.1}");
     }
 
+    println!("\n% of the rate that one task in a loop gets");
+    for text in ["leaky_bucket 10000/s", "1000/s burst 1", "100/s burst 1"] {
+        let acquire = delivered(text, 1, async |ours| _ = ours.acquire(1).await.unwrap()).await;
+        let blocking = delivered(text, 1, async |ours| _ = ours.acquire_blocking(1).unwrap()).await;
+        println!("{text:>22}  acquire {acquire:.2}  acquire_blocking {blocking:.2}");
+    }
+
     println!("\n% of the rate delivered, with a burst of one call and 4 ms");
     for (rate, cost) in [(10, 1), (1000, 1), (1_000_000, 1), (1_250_000_000, 65_536)] {
         let text = format!("{rate}/s burst {}", cost + u64::div_ceil(rate, 250));
