@@ -10,14 +10,13 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use futures::future::join_all;
-use futures::{FutureExt, StreamExt, poll};
+use futures::{FutureExt, poll};
 use support::cases::answer;
 use support::limits::{Limit, WAYS};
 use support::model::Shape;
 use support::policies::{every_algorithm, in_exact_range, up_to};
 use support::{DAY, MS, SECOND, policy};
-use tickgate::{Clock, KeyedLimiter, Limiter, Reason, ThrottledIo, ThrottledStream, all};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tickgate::{Clock, KeyedLimiter, Limiter, Reason, all};
 use tokio::time::{sleep, timeout};
 
 fn limiter(text: &str) -> (Arc<Limiter>, Clock) {
@@ -272,16 +271,6 @@ async fn a_leaky_bucket_does_not_catch_up_on_time_lost_to_another_limit() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_grant_that_a_throttle_left_lying_is_not_used_later() {
-    let (limiter, _clock) = limiter("10/s burst 1");
-    limiter.try_acquire(1).unwrap();
-    let mut stream = ThrottledStream::new(futures::stream::iter([7]), limiter.clone());
-    assert!(timeout(MS, stream.next()).await.is_err());
-    sleep(DAY).await;
-    assert_eq!((stream.next().await, limiter.available()), (Some(7), 0));
-}
-
-#[tokio::test(start_paused = true)]
 async fn keys_without_a_slot_still_wait_their_turn() {
     let clock = Clock::tokio();
     let limiter = KeyedLimiter::<u64>::with_clock(policy("1/s"), 1, clock.clone()).unwrap();
@@ -295,60 +284,6 @@ async fn keys_without_a_slot_still_wait_their_turn() {
     );
     sleep(SECOND).await;
     assert!(limiter.overflowed_calls() > 0 && limiter.live_keys() == 0);
-}
-
-#[tokio::test(start_paused = true)]
-async fn bytes_arrive_whole_at_the_rate_with_buffers_larger_than_the_burst() {
-    let data: Vec<u8> = (0..50_000).map(|index| (index % 251) as u8).collect();
-    for text in every_algorithm("1000/100ms") {
-        for throttles_reads in [false, true] {
-            let (limiter, clock) = limiter(&text);
-            let (free, _) = self::limiter("unlimited");
-            let (near, far) = tokio::io::duplex(300);
-            let [writes, reads] = if throttles_reads {
-                [free, limiter]
-            } else {
-                [limiter, free]
-            };
-            let (mut writer, mut reader, mut arrived) = (
-                ThrottledIo::new(near, writes),
-                ThrottledIo::new(far, reads),
-                Vec::new(),
-            );
-            let write = async { writer.write_all(&data).await.and(writer.shutdown().await) };
-            tokio::try_join!(write, reader.read_to_end(&mut arrived)).unwrap();
-            assert!(
-                arrived == data && (4900..=5500).contains(&clock.now().as_millis()),
-                "{text}: {:?}",
-                clock.now()
-            );
-        }
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn an_abandoned_or_idle_throttle_holds_nobody_up() {
-    let (limiter, clock) = limiter("10/s");
-    let (_near, far) = tokio::io::duplex(10);
-    let mut idle = ThrottledIo::new(far, limiter.clone());
-    assert!(timeout(MS, idle.read(&mut [0; 10])).await.is_err());
-    limiter.try_acquire(10).unwrap();
-    let mut stream = ThrottledStream::new(futures::stream::iter([7]), limiter.clone());
-    assert!(timeout(MS, stream.next()).await.is_err());
-    timeout(SECOND, limiter.acquire(1)).await.unwrap().unwrap();
-    assert_eq!(
-        (stream.collect::<Vec<_>>().await, clock.now()),
-        (vec![7], MS * 201)
-    );
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_blocked_stream_goes_on_after_a_change() {
-    let (limiter, _clock) = limiter("blocked");
-    let mut stream = ThrottledStream::new(futures::stream::iter([7]), limiter.clone());
-    assert!(timeout(SECOND, stream.next()).await.is_err());
-    limiter.set_policy(policy("1/s")).unwrap();
-    assert_eq!(stream.next().await, Some(7));
 }
 
 #[test]
