@@ -72,7 +72,7 @@ pub use policy::{Policy, Rate};
 pub use sharded::ShardedLimiter;
 pub use table::{KeyHasher, RandomKeyState};
 #[cfg(feature = "tokio")]
-pub use throttle::{ThrottledIo, ThrottledStream};
+pub use throttle::{Throttle, ThrottledIo, ThrottledStream};
 
 /// Runs the code in the manual.
 #[cfg(doctest)]

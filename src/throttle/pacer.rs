@@ -1,0 +1,333 @@
+//! Gets one transfer its permits, and its even share of a limit that is busy.
+//!
+//! Transfers take turns of equal size, as in deficit round robin. A turn is a place in line and
+//! never a store of permits: a transfer with a small buffer pays for each call as it makes it, and
+//! keeps its ticket, so that it is first in the queue until it has moved a whole turn's bytes.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use tokio::time::Sleep;
+
+use super::limits::{Each, Throttle};
+use super::portion::{is_leaky, quantum, when_alone};
+use crate::algorithm::Remaining;
+use crate::decision::{Denied, Grant, Reason};
+use crate::operations::{Charge, Handle, Refused, TaskWaiter, try_first};
+use crate::policy::{Kind, Policy};
+use crate::time::Nanos;
+
+/// How often a transfer tries again at a limit where it cannot queue, such as a `blocked` one.
+const WHILE_REFUSED: Nanos = Nanos::MILLISECOND.times(100);
+/// How often a waiting transfer asks for a key's own policy.
+const WHILE_ON_OWN_POLICY: Nanos = Nanos::MILLISECOND.times(500);
+/// For this long, the calls of one turn count as one call to a leaky bucket.
+const ONE_CALL: Nanos = Nanos::MILLISECOND.times(5);
+/// Transfers that share a window take at least half its period to spend it, or half of this.
+const LONGEST_SPREAD: Nanos = Nanos::MILLISECOND.times(1000);
+/// How much lateness of a timer the pace on a shared window makes up for.
+const TIMER_SLACK: Nanos = Nanos::MILLISECOND.times(2);
+
+pub(super) struct Pacer {
+    pub throttle: Throttle,
+    /// Made at the first wait, so that a transfer that stays within its limits is small and quick.
+    line: Option<Box<Line>>,
+    /// A stream's turn is one item, where a pipe's is as many bytes as its limits suggest.
+    largest_turn: u64,
+}
+
+/// A transfer's standing among those that it shares with. Times are by the first limit's clock.
+#[derive(Default)]
+struct Line {
+    /// Holds the ticket, from the wait for a turn until the end of that turn.
+    waiter: Option<TaskWaiter>,
+    is_queued: bool,
+    turn: Option<Turn>,
+    /// Others have lately waited at one of its limits, and are expected until this time.
+    shared_until: Nanos,
+    /// When it may next take from a shared window.
+    rested_at: Nanos,
+    timer: Option<Pin<Box<Sleep>>>,
+}
+
+struct Turn {
+    began: Nanos,
+    size: u64,
+    moved: u64,
+    /// Grants of no cost, against which the later calls of the turn can be settled.
+    receipts: Each<Grant>,
+}
+
+fn receipt(grant: &Grant) -> Grant {
+    Grant { cost: 0, ..*grant }
+}
+
+fn has_waiters(handle: &Handle<'_>) -> bool {
+    handle.shared().holds.get(handle.key()).queued > 0
+}
+
+impl Pacer {
+    pub fn new(throttle: Throttle, largest_turn: u64) -> Self {
+        Self {
+            throttle,
+            line: None,
+            largest_turn,
+        }
+    }
+
+    /// How many of `wanted` bytes the next call should move. It is zero only if `wanted` is.
+    #[inline]
+    pub fn portion(&self, wanted: usize) -> usize {
+        let shared = self
+            .line
+            .as_ref()
+            .filter(|line| line.shared_until > now(&self.throttle));
+        let left = shared
+            .and_then(|line| line.turn.as_ref())
+            .map(|turn| turn.size - turn.moved);
+        let most = (wanted as u64).min(left.unwrap_or(u64::MAX));
+        self.throttle
+            .handles()
+            .fold(most, |most, handle| match shared {
+                Some(_) => most.min(quantum(handle.policy())),
+                None => when_alone(&handle, most),
+            }) as usize
+    }
+
+    /// Whether every limit can grant `bytes` in one call.
+    pub fn can_grant(&self, bytes: usize) -> bool {
+        self.throttle
+            .handles()
+            .all(|handle| bytes as u64 <= handle.policy().max_cost())
+    }
+
+    /// Waits for `length` permits, which is not zero, and runs `transfer`. That returns its outcome
+    /// and how many of the permits it used, and the rest go back at once.
+    ///
+    /// It fails if a key's own policy is of the wrong algorithm, and wakes the task later even so.
+    #[inline]
+    pub fn poll_spend<T>(
+        &mut self,
+        context: &mut Context<'_>,
+        length: usize,
+        transfer: impl FnOnce(&mut Context<'_>) -> (T, usize),
+    ) -> Poll<Result<T, Denied>> {
+        // A transfer that never has to wait must still let its task's timeouts fire.
+        let budget = ready!(tokio::task::coop::poll_proceed(context));
+        let (mut charges, mut grants) = (Each::new(), Each::new());
+        for handle in self.throttle.handles() {
+            charges.push(handle.charge(length as u64));
+            grants.push(Grant::unbooked(0, Remaining::NONE));
+        }
+        let has_passed = charges.is_empty()
+            || self.line.is_none()
+                && try_first(&charges, &mut grants, std::time::Duration::MAX)
+                    .is_some_and(|outcome| outcome.is_ok());
+        if !has_passed {
+            let line = self.line.get_or_insert_default();
+            let recheck = self
+                .throttle
+                .has_own_policy()
+                .then_some(WHILE_ON_OWN_POLICY);
+            ready!(line.poll(
+                &mut charges,
+                &mut grants,
+                self.largest_turn,
+                recheck,
+                context
+            ))?;
+        }
+        budget.made_progress();
+        let (outcome, moved) = transfer(context);
+        for (charge, grant) in charges.iter().zip(grants) {
+            charge.handle.settle(grant, moved as u64);
+        }
+        if let Some(line) = &mut self.line {
+            line.count(&charges, moved as u64);
+            if line.waiter.is_none() && line.shared_until <= now(&self.throttle) {
+                self.line = None;
+            }
+        }
+        Poll::Ready(Ok(outcome))
+    }
+
+    /// Gives up its place in the queues, for a transfer that has nothing more to move.
+    pub fn leave(&mut self) {
+        if let Some(waiter) = self.line.take().and_then(|line| line.waiter).as_mut() {
+            let charges: Each<_> = self
+                .throttle
+                .handles()
+                .map(|handle| handle.charge(1))
+                .collect();
+            waiter.leave(&charges);
+        }
+    }
+}
+
+impl Drop for Pacer {
+    fn drop(&mut self) {
+        self.leave();
+    }
+}
+
+fn now(throttle: &Throttle) -> Nanos {
+    throttle
+        .handles()
+        .next()
+        .map_or(Nanos::ZERO, |handle| handle.shared().clock.read())
+}
+
+impl Line {
+    /// Fills `grants`. A grant may be for less than was asked, and is then settled for the rest.
+    fn poll(
+        &mut self,
+        charges: &mut [Charge<'_>],
+        grants: &mut [Grant],
+        largest_turn: u64,
+        recheck: Option<Nanos>,
+        context: &mut Context<'_>,
+    ) -> Poll<Result<(), Denied>> {
+        let now = charges[0].handle.shared().clock.read();
+        // The bound keeps a clock that has stepped back from stretching the rest.
+        self.rested_at = self.rested_at.min(now + LONGEST_SPREAD);
+        if now < self.rested_at && !self.is_queued {
+            self.wake_after(self.rested_at.since(now), context);
+            return Poll::Pending;
+        }
+        if !self.is_queued {
+            self.look_for_others(charges, now);
+        }
+        for charge in charges.iter_mut() {
+            charge.cost = self.cost_to_wait_for(charge, now);
+        }
+        let Poll::Ready(outcome) = self.poll_queues(charges, grants, context) else {
+            recheck.inspect(|&time| self.wake_after(time, context));
+            return Poll::Pending;
+        };
+        if let Err(Refused { denied, .. }) = outcome {
+            self.wake_after(denied.wait.min(WHILE_REFUSED), context);
+            return match denied.reason() {
+                Reason::WrongAlgorithm => Poll::Ready(Err(denied)),
+                _ => Poll::Pending,
+            };
+        }
+        self.timer = None;
+        self.look_for_others(charges, now);
+        if let Some(turn) = &self.turn {
+            for (grant, first) in grants.iter_mut().zip(&turn.receipts) {
+                if grant.cost == 0 {
+                    *grant = receipt(first);
+                }
+            }
+        } else if self.waiter.is_some() {
+            // The size comes from the limit that is busy, so that it is the same for all there.
+            let size = charges
+                .iter()
+                .map(|charge| {
+                    (
+                        !has_waiters(&charge.handle),
+                        quantum(charge.handle.policy()),
+                    )
+                })
+                .min()
+                .map_or(1, |(_, size)| size.min(largest_turn));
+            let receipts = grants.iter().map(receipt).collect();
+            self.turn = Some(Turn {
+                began: now,
+                size,
+                moved: 0,
+                receipts,
+            });
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn cost_to_wait_for(&self, charge: &Charge<'_>, now: Nanos) -> u64 {
+        let policy = charge.handle.policy();
+        let continues_call = |turn: &Turn| {
+            now < turn.began + ONE_CALL && turn.moved + charge.cost <= quantum(policy)
+        };
+        if is_leaky(policy) && !self.is_queued {
+            // The bucket is empty between any two small calls, and the next in line would get in.
+            if self.turn.as_ref().is_some_and(continues_call) {
+                return 0;
+            }
+            // Joining with one permit keeps many transfers from overflowing a small capacity. The
+            // true cost is given when it is polled at the head.
+            if self.turn.is_none() && has_waiters(&charge.handle) {
+                return 1;
+            }
+        }
+        // A write that was `Pending` may be bound to more than a lowered policy grants at once.
+        charge.cost.min(policy.max_cost().max(1))
+    }
+
+    fn poll_queues(
+        &mut self,
+        charges: &[Charge<'_>],
+        grants: &mut [Grant],
+        context: &mut Context<'_>,
+    ) -> Poll<Result<(), Refused>> {
+        if !self.is_queued
+            && let Some(outcome) = try_first(charges, grants, std::time::Duration::MAX)
+        {
+            return Poll::Ready(outcome);
+        }
+        let waiter = self
+            .waiter
+            .get_or_insert_with(|| TaskWaiter::new(charges, Nanos::MAX));
+        let outcome = waiter.poll(charges, grants, context);
+        self.is_queued = outcome.is_pending();
+        outcome
+    }
+
+    fn look_for_others(&mut self, charges: &[Charge<'_>], now: Nanos) {
+        for Charge { handle, .. } in charges.iter().filter(|charge| has_waiters(&charge.handle)) {
+            let span = window_period(handle.policy())
+                .unwrap_or(Nanos::ZERO)
+                .min(LONGEST_SPREAD);
+            self.shared_until = self.shared_until.max(now + span + LONGEST_SPREAD);
+        }
+    }
+
+    /// Counts bytes that have moved against the turn, and against the pace on a shared window.
+    ///
+    /// A window frees its permits all at once, and they would go to whoever makes the largest calls
+    /// fastest. So a transfer that shares one goes no faster than twice its rate.
+    fn count(&mut self, charges: &[Charge<'_>], moved: u64) {
+        if let Some(turn) = &mut self.turn {
+            turn.moved += moved;
+            if turn.moved >= turn.size {
+                (self.turn, self.waiter) = (None, None);
+            }
+        }
+        let time_for = |charge: &Charge<'_>| {
+            let policy = charge.handle.policy();
+            let spread = window_period(policy)?.min(LONGEST_SPREAD);
+            Some(Nanos(
+                spread.0.saturating_mul(moved) / policy.max_cost() / 2,
+            ))
+        };
+        if let Some(time) = charges.iter().filter_map(time_for).max() {
+            let now = charges[0].handle.shared().clock.read();
+            if now < self.shared_until {
+                self.rested_at = self.rested_at.max(now.since(TIMER_SLACK)) + time;
+            }
+        }
+    }
+
+    fn wake_after(&mut self, time: Nanos, context: &mut Context<'_>) {
+        let timer = self.timer.insert(Box::pin(tokio::time::sleep(time.into())));
+        if timer.as_mut().poll(context).is_ready() {
+            context.waker().wake_by_ref();
+        }
+    }
+}
+
+/// The period of a window or a log.
+fn window_period(policy: Policy) -> Option<Nanos> {
+    match policy.0 {
+        Kind::TokenBucket { .. } | Kind::LeakyBucket { .. } => None,
+        _ => policy.rate().map(|rate| rate.nanos()),
+    }
+}
