@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use futures::{StreamExt, poll};
+use futures::{FutureExt, StreamExt, poll};
 use support::policies::every_algorithm;
 use support::{DAY, MS, SECOND, policy};
 use tickgate::{Clock, KeyedLimiter, Limiter, Throttle, ThrottledIo, ThrottledStream};
@@ -470,5 +470,28 @@ fn a_runtime_with_no_timer_is_one_panic_in_the_caller() {
             limiter.peek(1).unwrap_err().reason(),
             tickgate::Reason::Queued
         );
+    }
+}
+
+#[test]
+fn transfers_on_many_threads_never_exceed_what_the_limit_has() {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .build()
+        .unwrap();
+    for text in every_algorithm("50000/s") {
+        // The clock stands still, so all that passes is the first allowance.
+        let limiter = Arc::new(support::limiter(&text).0);
+        let moved = support::on_threads(4, |thread| {
+            let _timers = runtime.enter();
+            let mut pipe = ThrottledIo::new(tokio::io::join(repeat(0), sink()), limiter.clone());
+            let call = || match thread % 2 {
+                0 => pipe.write(&[0; 1]).now_or_never(),
+                _ => pipe.read(&mut [0; 1]).now_or_never(),
+            };
+            std::iter::from_fn(call).map(Result::unwrap).sum::<usize>()
+        });
+        let allowance = if text.starts_with("leaky") { 1 } else { 50_000 };
+        assert_eq!(moved.iter().sum::<usize>(), allowance, "{text}");
     }
 }

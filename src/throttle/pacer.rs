@@ -27,6 +27,8 @@ const ONE_CALL: Nanos = Nanos::MILLISECOND.times(5);
 const LONGEST_SPREAD: Nanos = Nanos::MILLISECOND.times(1000);
 /// How much lateness of a timer the pace on a shared window makes up for.
 const TIMER_SLACK: Nanos = Nanos::MILLISECOND.times(2);
+/// At a busy limit, no turn is longer than this many of its own.
+const QUANTA_IN_LONGEST_TURN: u64 = 20;
 
 pub(super) struct Pacer {
     pub throttle: Throttle,
@@ -220,17 +222,7 @@ impl Line {
                 }
             }
         } else if self.waiter.is_some() {
-            // The size comes from the limit that is busy, so that it is the same for all there.
-            let size = charges
-                .iter()
-                .map(|charge| {
-                    (
-                        !has_waiters(&charge.handle),
-                        quantum(charge.handle.policy()),
-                    )
-                })
-                .min()
-                .map_or(1, |(_, size)| size.min(largest_turn));
+            let size = turn_size(charges).min(largest_turn);
             let receipts = grants.iter().map(receipt).collect();
             self.turn = Some(Turn {
                 began: now,
@@ -321,6 +313,20 @@ impl Line {
         if timer.as_mut().poll(context).is_ready() {
             context.waker().wake_by_ref();
         }
+    }
+}
+
+/// A turn is sized by the widest limit that is busy, so that a transfer on a slow key gets the same
+/// turn there as everyone else. It stays short enough for the others on that key to take theirs.
+fn turn_size(charges: &[Charge<'_>]) -> u64 {
+    let size = |charge: &Charge<'_>| quantum(charge.handle.policy());
+    let busy = charges
+        .iter()
+        .filter(|charge| has_waiters(&charge.handle))
+        .map(size);
+    match busy.clone().min().zip(busy.max()) {
+        Some((narrowest, widest)) => widest.min(narrowest.saturating_mul(QUANTA_IN_LONGEST_TURN)),
+        None => charges.iter().map(size).min().unwrap_or(1),
     }
 }
 
