@@ -68,6 +68,8 @@ pub use error::{Error, ErrorKind};
 pub use keyed::KeyedLimiter;
 pub use limiter::Limiter;
 pub use operations::{All, Charge, Charges, Handle, Refused, all};
+#[cfg(feature = "calendar")]
+pub use policy::CalendarPeriod;
 pub use policy::{Policy, Rate};
 pub use sharded::ShardedLimiter;
 pub use table::{KeyHasher, RandomKeyState};

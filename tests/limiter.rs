@@ -94,7 +94,10 @@ fn reservations_reach_the_horizon_and_are_refused_beyond_it() {
     for (text, horizon) in [
         ("token_bucket 100000000000/s", SECOND * 100),
         ("fixed_window 1000000000/ms", minute),
+        ("fixed_window 4294967295/ms", minute),
         ("aligned_window 1000000000/10ms", minute),
+        ("aligned_window 4398046511103/ms", minute),
+        ("aligned_window 1000000000000/h", DAY * 366),
         ("sliding_window 1000000/ms", minute),
         ("token_bucket 1/day", DAY * 366),
         ("fixed_window 10000/h", DAY * 366),
@@ -145,6 +148,20 @@ fn a_reading_just_older_than_the_word_is_taken_again() {
             limiter.try_acquire(1).is_ok() && limiter.try_acquire(1).is_ok(),
             "{text}"
         );
+    }
+}
+
+#[test]
+fn a_key_that_had_a_huge_amount_works_under_a_narrower_algorithm() {
+    for text in ["fixed_window 5/ms", "sliding_window 5/ms"] {
+        let (limit, time) = support::limits::Limit::manual(2, "aligned_window 4398046511103/h");
+        limit.try_acquire(2).unwrap();
+        limit.set_policy(text);
+        assert_eq!(limit.available(), 3, "{text}");
+        for _ in 0..1000 {
+            time.advance(MS * 3);
+            assert_eq!(limit.try_acquire(5).unwrap().remaining(), 0, "{text}");
+        }
     }
 }
 

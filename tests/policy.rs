@@ -52,6 +52,29 @@ fn text_as_people_type_it_reads_like_the_clean_form() {
 }
 
 #[test]
+fn a_fraction_stretches_the_period_and_rounds_the_default_burst_up() {
+    for (text, clean) in [
+        ("0.5/s", "token_bucket 1/2s burst 1"),
+        (".50 per second", "token_bucket 1/2s burst 1"),
+        ("0,5r/s burst 4", "token_bucket 1/2s burst 4"),
+        ("0.001/s", "token_bucket 1/1000s burst 1"),
+        ("0.33/s", "token_bucket 33/100s burst 1"),
+        ("2.5/min", "token_bucket 5/2min burst 3"),
+        ("1_000.25/s", "token_bucket 4001/4s burst 1001"),
+        ("leaky_bucket 2.5/min", "leaky_bucket 5/2min capacity 3600"),
+        ("sliding_log 0.2/s", "sliding_log 1/5s"),
+        ("fixed_window 100.0/s", "fixed_window 100/s"),
+    ] {
+        assert_eq!(policy(text).to_string(), clean, "{text}");
+    }
+}
+
+#[test]
+fn a_policy_is_five_words() {
+    assert!(size_of::<Policy>() <= 40);
+}
+
+#[test]
 fn bad_text_names_the_cause_and_the_cure() {
     for (text, cause, cure) in [
         ("", "no AMOUNT/PERIOD", "`100/s burst 20`"),
@@ -65,7 +88,21 @@ fn bad_text_names_the_cause_and_the_cure() {
         ("100/M", "minute or a month", "`min`"),
         ("100/5M", "minute or a month", "`min`"),
         ("1,000/s", "thousands separator", "`1_000`"),
-        ("0.5/s", "fraction", "`1/2s`"),
+        ("1.000/s", "thousands separator", "`1_000`"),
+        ("2.500/s", "thousands separator", "`1.5`"),
+        ("1.000.000/s", "thousands separator", "`1_000`"),
+        ("0.0/s", "amount of zero", "`unlimited`, `blocked`"),
+        ("5/s burst 2.5", "not a whole number", "AMOUNT/PERIOD"),
+        ("sliding_log 2.5/min", "whole permits", "`5/2min`"),
+        ("fixed_window 0.3/s", "whole permits", "`3/10s`"),
+        ("0.333333333/s", "more than 366 days", "`1/3s`"),
+        ("0.3333333333/s", "as a fraction", "9 decimals"),
+        ("0.5/h", "needs an algorithm", "`1/2h burst 1`"),
+        (
+            "aligned_window 9/day zone UTC",
+            "takes a `zone`",
+            "calendar_window",
+        ),
         ("-5/s", "\"-\" has no meaning", "AMOUNT/PERIOD"),
         ("5/s burst -1", "\"-\" has no meaning", "AMOUNT/PERIOD"),
         (
@@ -82,7 +119,7 @@ fn bad_text_names_the_cause_and_the_cure() {
         (
             "1000/month",
             "needs an algorithm",
-            "`aligned_window 1000/30days`",
+            "`calendar_window 1000/month`",
         ),
         (
             "5000000/day",
@@ -117,7 +154,28 @@ fn bad_text_names_the_cause_and_the_cure() {
             "from 1 ms to 366 days",
             "scale",
         ),
-        ("aligned_window 9/month", "differ in length", "`30days`"),
+        (
+            "aligned_window 9/month",
+            "differ in length",
+            "`calendar_window 9/month`",
+        ),
+        (
+            "aligned_window 4398046511104/h",
+            "at most 4398046511103",
+            "larger permits",
+        ),
+        #[cfg(not(feature = "calendar"))]
+        (
+            "calendar_window 9/month zone Europe/Berlin",
+            "feature `calendar`",
+            "Cargo.toml",
+        ),
+        #[cfg(not(feature = "calendar"))]
+        (
+            "aligned_window 9/year",
+            "feature `calendar`",
+            "`calendar_window 9/year`",
+        ),
         (
             "sliding_window 1048576/s",
             "at most 1048575",
@@ -129,9 +187,9 @@ fn bad_text_names_the_cause_and_the_cure() {
             "sliced_window or token_bucket",
         ),
         (
-            "fixed_window 1073741824/s",
-            "at most 1073741823",
-            "use token_bucket",
+            "fixed_window 4294967296/s",
+            "at most 4294967295",
+            "use aligned_window or token_bucket",
         ),
         ("sliced_window 9/10ms slices 11", "at most 10", "use fewer"),
         (
@@ -194,7 +252,7 @@ fn no_text_panics_and_whatever_parses_works() {
     let pieces: Vec<_> =
         "0|1|7|1000|1_0|.5|1.5|0.0000000001|1,0|18446744073709551615|584542046090|\
         /|/|/| per |r|s|ms|ns|m|M|h|d|y|month|µs|İ| | |=|-|_|\u{200b}|\0|burst| capacity | slices |\
-        leaky_bucket |sliced_window |sliding_log |aligned_window |blocked"
+        leaky_bucket |sliced_window |sliding_log |aligned_window |calendar_window | zone |tz|UTC|blocked"
             .split('|')
             .collect();
     let rng = &mut Rng::with_seed(2);

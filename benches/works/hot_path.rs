@@ -56,6 +56,14 @@ fn against_the_bucket() -> Work {
             ours(load, "aligned_window, default clock", || {
                 Limiter::new(AMPLE[2].parse().unwrap())
             }),
+            #[cfg(feature = "calendar")]
+            ours(load, "calendar_window, default clock", || {
+                Limiter::new(
+                    "calendar_window 1000000000000/month zone Europe/Berlin"
+                        .parse()
+                        .unwrap(),
+                )
+            }),
             load.contender(
                 "two limits",
                 move || [bucket(), bucket()],

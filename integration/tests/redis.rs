@@ -148,6 +148,8 @@ fn what_cannot_work_is_refused_at_connect() {
     };
     assert!(error(&url, "sliding_window 1000000/day", 1).contains("more digits"));
     assert!(error(&url, "1/1000001ns", 1).contains("microseconds"));
+    #[cfg(feature = "calendar")]
+    assert!(error(&url, "calendar_window 9/month", 1).contains("`aligned_window 9/31days`"));
     assert!(error(&url, "1/s", 0).contains("zero instances"));
     assert!(
         connect(&url, "x", "fixed_window 1/s", 1)

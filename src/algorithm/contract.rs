@@ -215,6 +215,16 @@ pub(crate) trait Algorithm {
         !Self::HAS_HISTORY && state != State::FRESH && self.bounds().max_delay == Nanos::YEAR
     }
 
+    /// Whether a change from `old` leaves every period starting and ending where it did.
+    fn has_periods_of(&self, old: &Self) -> bool {
+        self.bounds().period == old.bounds().period
+    }
+
+    /// The time `count` periods after `time`.
+    fn after_periods(&self, time: Nanos, count: u64) -> Nanos {
+        time + self.bounds().period.times(count)
+    }
+
     /// Copies what is used at `now` out of a word and its history.
     #[inline]
     fn usage(&self, state: State, _history: &impl History, _now: Nanos) -> Usage {

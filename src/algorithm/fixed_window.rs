@@ -9,10 +9,54 @@ use super::state::{Field, Horizon, State};
 use crate::policy::Rate;
 use crate::time::{Grid, Moment, Nanos};
 
+/// Time cut into numbered ticks, which need not be equally long. The first three methods are as on
+/// [`Grid`].
+pub(crate) trait Ticks {
+    fn locate(&self, time: Nanos) -> Moment;
+
+    fn tick_at(&self, time: Nanos) -> u64;
+
+    fn start_of(&self, tick: u64) -> Nanos;
+
+    /// The end of the first window that ends at `end` or later and has any time in it. A zone that
+    /// crosses the date line skips a day, whose permits must not be booked.
+    #[inline(always)]
+    fn skip_empty(&self, end: u64) -> u64 {
+        end
+    }
+
+    /// Whether periods of the same length start at the same times on both.
+    fn is_in_phase_with(&self, _other: &Self) -> bool {
+        true
+    }
+
+    /// The time `count` periods after `time`.
+    fn after_periods(&self, time: Nanos, period: Nanos, count: u64) -> Nanos {
+        time + period.times(count)
+    }
+}
+
+impl Ticks for Grid {
+    #[inline(always)]
+    fn locate(&self, time: Nanos) -> Moment {
+        Grid::locate(self, time)
+    }
+
+    #[inline(always)]
+    fn tick_at(&self, time: Nanos) -> u64 {
+        Grid::tick_at(self, time)
+    }
+
+    #[inline(always)]
+    fn start_of(&self, tick: u64) -> Nanos {
+        Grid::start_of(self, tick)
+    }
+}
+
 #[derive(Clone, Debug)]
-pub(crate) struct FixedWindow {
+pub(crate) struct FixedWindow<T = Grid> {
     bounds: Bounds,
-    grid: Grid,
+    grid: T,
     /// Ticks in a window. An aligned window is one tick.
     length: u64,
     /// The most ticks ahead that a window can end. Anything further is the wrapped past.
@@ -47,20 +91,37 @@ impl FixedWindow {
     }
 
     fn new(rate: Rate, length: u64, used: Field) -> Self {
+        let grid = Grid::new(rate.nanos(), length);
+        Self::on(grid, rate, rate.nanos(), length, used, |span| {
+            grid.tick_at(span)
+        })
+    }
+}
+
+impl<T: Ticks> FixedWindow<T> {
+    /// A window of `length` ticks, which lasts at most `refill`. `ticks_in` tells how many whole
+    /// ticks a span can hold.
+    pub(super) fn on(
+        grid: T,
+        rate: Rate,
+        refill: Nanos,
+        length: u64,
+        used: Field,
+        ticks_in: impl FnOnce(Nanos) -> u64,
+    ) -> Self {
         let late = used.then((length > 1).into());
         let (period, end) = (rate.nanos(), late.then_rest());
-        let grid = Grid::new(period, length);
-        let horizon = Horizon::new(period, period, period.times(end.max / length));
+        let horizon = Horizon::new(period, refill, period.times(end.max / length));
         Self {
             bounds: Bounds {
                 max_cost: rate.amount(),
                 period,
-                refill: period,
+                refill,
                 max_delay: horizon.max_delay,
             },
             grid,
             length,
-            furthest: grid.tick_at(horizon.furthest) + 2,
+            furthest: ticks_in(horizon.furthest) + 2,
             used,
             late,
             end,
@@ -124,7 +185,7 @@ impl FixedWindow {
     }
 }
 
-impl Algorithm for FixedWindow {
+impl<T: Ticks> Algorithm for FixedWindow<T> {
     type View = Window;
 
     #[inline]
@@ -167,6 +228,7 @@ impl Algorithm for FixedWindow {
         if !self.is_open(window) {
             let opening = self.grid.start_of(self.opening(window));
             delay = request.accept(opening.since(window.now.time), self.bounds.max_delay)?;
+            window.end = self.grid.skip_empty(window.end);
         }
         Ok(Booking {
             after: window,
@@ -210,9 +272,17 @@ impl Algorithm for FixedWindow {
         };
     }
 
+    fn has_periods_of(&self, old: &Self) -> bool {
+        self.bounds.period == old.bounds.period && self.grid.is_in_phase_with(&old.grid)
+    }
+
+    fn after_periods(&self, time: Nanos, count: u64) -> Nanos {
+        self.grid.after_periods(time, self.bounds.period, count)
+    }
+
     fn migrate(&self, old: &Self, usage: &Usage, now: Nanos) -> Usage {
         let (was, mut window) = (old.window(usage.state, now), self.window(State::FRESH, now));
-        let is_same_period = self.bounds.period == old.bounds.period;
+        let is_same_period = self.has_periods_of(old);
         let end = if is_same_period {
             old.grid.start_of(was.end)
         } else if self.length > 1 {
@@ -221,7 +291,7 @@ impl Algorithm for FixedWindow {
             old.grid.start_of(old.opening(was)).max(now) + Nanos(1)
         };
         let last = now + self.bounds.max_delay + self.bounds.period;
-        window.end = self.grid.round_up(end.min(last));
+        window.end = self.grid.tick_at(end.min(last).since(Nanos(1))) + 1;
         window.late =
             self.length > 1 && old.is_open(was) && window.end > window.now.tick + self.length;
         window.used = was.used;

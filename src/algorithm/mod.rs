@@ -3,6 +3,8 @@
 //! To add one, implement [`Algorithm`] in a new file, and give it a line in `rule.rs`.
 
 mod bucket;
+#[cfg(feature = "calendar")]
+mod calendar;
 mod contract;
 mod fixed_window;
 mod history;

@@ -3,6 +3,8 @@
 use std::any::Any;
 
 use super::bucket::Bucket;
+#[cfg(feature = "calendar")]
+use super::calendar::CalendarTicks;
 use super::contract::{Algorithm, Bounds, Remaining, Request, Update, Usage, Verdict};
 use super::fixed_window::FixedWindow;
 use super::history::{Batch, History, NoHistory};
@@ -20,6 +22,8 @@ pub(crate) enum Rule {
     FixedWindow(FixedWindow),
     SlidingWindow(SlidingWindow),
     Log(Log),
+    #[cfg(feature = "calendar")]
+    Calendar(FixedWindow<CalendarTicks>),
 }
 
 /// Evaluates `$body` with `$algorithm` bound to the rule's [`Algorithm`].
@@ -30,6 +34,8 @@ macro_rules! dispatch {
             Rule::FixedWindow($algorithm) => $body,
             Rule::SlidingWindow($algorithm) => $body,
             Rule::Log($algorithm) => $body,
+            #[cfg(feature = "calendar")]
+            Rule::Calendar($algorithm) => $body,
         }
     };
 }
@@ -39,11 +45,17 @@ impl Rule {
     /// A window's counts get room for `widest`, the largest amount that the limit has had, so
     /// that what was used under that policy still fits.
     pub fn new(policy: Policy, widest: u64) -> Self {
+        // A key may have had a larger amount under another algorithm, which would leave no room for time.
+        let widest = widest.min(policy.largest_amount());
         match policy.0 {
             Kind::TokenBucket { rate, burst } => Self::Bucket(Bucket::token(rate, burst)),
             Kind::LeakyBucket { rate, capacity } => Self::Bucket(Bucket::leaky(rate, capacity)),
             Kind::FixedWindow(rate) => Self::FixedWindow(FixedWindow::anchored(rate, widest)),
             Kind::AlignedWindow(rate) => Self::FixedWindow(FixedWindow::aligned(rate, widest)),
+            #[cfg(feature = "calendar")]
+            Kind::CalendarWindow { amount, calendar } => {
+                Self::Calendar(FixedWindow::calendar(amount, calendar, widest))
+            }
             Kind::SlidingWindow(rate) => Self::SlidingWindow(SlidingWindow::new(rate, widest)),
             Kind::SlicedWindow { rate, slices } => Self::Log(Log::sliced(rate, slices)),
             Kind::SlidingLog(rate) => Self::Log(Log::exact(rate)),
@@ -98,6 +110,17 @@ impl Rule {
     #[inline]
     pub fn remaining_after(&self, usage: &Usage, now: Nanos) -> Remaining {
         dispatch!(self, algorithm => algorithm.remaining_after(usage, now))
+    }
+
+    pub fn has_periods_of(&self, old: &Self) -> bool {
+        dispatch!(self, algorithm => match old.downcast() {
+            Some(old) => algorithm.has_periods_of(old),
+            None => algorithm.bounds().period == old.bounds().period,
+        })
+    }
+
+    pub fn after_periods(&self, time: Nanos, count: u64) -> Nanos {
+        dispatch!(self, algorithm => algorithm.after_periods(time, count))
     }
 
     pub fn refund(&self, usage: &mut Usage, now: Nanos, refund: &mut Refund) {

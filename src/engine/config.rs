@@ -122,7 +122,7 @@ impl Config {
         now: Nanos,
     ) -> Option<PeriodChange> {
         let old = self.rule.bounds();
-        if old.period == next.rule.bounds().period {
+        if next.rule.has_periods_of(&self.rule) {
             return last;
         }
         Some(PeriodChange {

@@ -80,12 +80,13 @@ pub(super) fn time_behind(snapshot: &Snapshot<'_>, queued: u64, cost: u64) -> Na
     if let Some(bucket) = snapshot.rule().as_bucket() {
         return bucket.time_behind(snapshot.state, snapshot.now, queued, cost);
     }
-    let bounds = snapshot.rule().bounds();
+    let (rule, now) = (snapshot.rule(), snapshot.now);
     let beyond_now = queued
         .saturating_add(cost)
         .saturating_sub(snapshot.remaining().permits + 1);
-    let periods = bounds.period.times(beyond_now / bounds.max_cost);
-    wait_for(snapshot, Request::now(cost)).max(wait_for(snapshot, Request::now(1)) + periods)
+    let first = now + wait_for(snapshot, Request::now(1));
+    let last = rule.after_periods(first, beyond_now / rule.bounds().max_cost);
+    wait_for(snapshot, Request::now(cost)).max(last.since(now))
 }
 
 /// Decides as of the end of the pause, and behind the queue.

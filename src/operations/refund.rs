@@ -170,20 +170,20 @@ impl Handle<'_> {
         });
         let left = excess - taken;
         if let Some(skipped) = (left / bounds.max_cost).checked_sub(1) {
-            self.book_regardless(bounds.max_cost, bounds.period.times(skipped));
+            self.book_regardless(bounds.max_cost, skipped);
         }
         if !left.is_multiple_of(bounds.max_cost) {
-            self.book_regardless(left % bounds.max_cost, Nanos::ZERO);
+            self.book_regardless(left % bounds.max_cost, 0);
         }
     }
 
-    /// Books `cost` that long after it first fits, or as far ahead as the rule can book.
-    fn book_regardless(&self, cost: u64, later_by: Nanos) {
+    /// Books `cost` that many periods after it first fits, or as far ahead as the rule can book.
+    fn book_regardless(&self, cost: u64, periods: u64) {
         self.adjust(|snapshot| {
             let request = Request::now(cost);
-            let delay =
-                (wait_for(snapshot, request) + later_by).min(snapshot.rule().bounds().max_delay);
-            let later = snapshot.at((snapshot.now + delay).min(Nanos::MAX));
+            let (rule, now) = (snapshot.rule(), snapshot.now);
+            let start = rule.after_periods(now + wait_for(snapshot, request), periods);
+            let later = snapshot.at(start.min(now + rule.bounds().max_delay).min(Nanos::MAX));
             later.take(cost)
         });
     }

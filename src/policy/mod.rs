@@ -1,11 +1,17 @@
 //! Policies, valid by construction.
 
+#[cfg(feature = "calendar")]
+mod calendar;
 mod rate;
 mod text;
 
 use std::fmt;
 use std::time::Duration;
 
+#[cfg(feature = "calendar")]
+pub(crate) use calendar::Calendar;
+#[cfg(feature = "calendar")]
+pub use calendar::CalendarPeriod;
 pub use rate::Rate;
 
 use crate::clock::Clock;
@@ -16,8 +22,10 @@ const MAX_PER_SECOND: u64 = 100_000_000_000;
 const MAX_BUCKET: u64 = 1_000_000_000_000_000;
 const MAX_REFILL: Nanos = Nanos::YEAR.times(10);
 const MAX_SLICES: u64 = 1000;
-/// What fits the word beside a time: one count, or the sliding window's two.
-const MAX_ONE_COUNT: u64 = (1 << 30) - 1;
+/// What fits the word beside a time: one count, or the sliding window's two. An aligned window's
+/// time is only the window's number, which leaves more.
+const MAX_ALIGNED: u64 = (1 << 42) - 1;
+const MAX_ONE_COUNT: u64 = (1 << 32) - 1;
 const MAX_TWO_COUNTS: u64 = (1 << 20) - 1;
 
 /// An algorithm with its limits, made by a constructor or parsed from text.
@@ -36,7 +44,10 @@ const MAX_TWO_COUNTS: u64 = (1 << 20) - 1;
 /// `[ALGORITHM] AMOUNT/PERIOD [OPTION NUMBER]`, or `unlimited`, or `blocked`. The algorithm is
 /// named like its constructor, and is `token_bucket` if left out. `burst` defaults to the amount,
 /// `capacity` to a queue that callers do not overflow in ordinary use, and
-/// `slices` to 10, or fewer where that keeps them 1 ms long.
+/// `slices` to 10, or fewer where that keeps them 1 ms long. A calendar window's option is
+/// `zone NAME`.
+///
+/// A bucket's amount may be a fraction: `2.5/min` is `5/2min`, with a burst of 3.
 ///
 /// # Errors
 ///
@@ -47,12 +58,26 @@ pub struct Policy(pub(crate) Kind);
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Kind {
-    TokenBucket { rate: Rate, burst: u64 },
-    LeakyBucket { rate: Rate, capacity: u64 },
+    TokenBucket {
+        rate: Rate,
+        burst: u64,
+    },
+    LeakyBucket {
+        rate: Rate,
+        capacity: u64,
+    },
     FixedWindow(Rate),
     AlignedWindow(Rate),
+    #[cfg(feature = "calendar")]
+    CalendarWindow {
+        amount: u64,
+        calendar: Calendar,
+    },
     SlidingWindow(Rate),
-    SlicedWindow { rate: Rate, slices: u64 },
+    SlicedWindow {
+        rate: Rate,
+        slices: u64,
+    },
     SlidingLog(Rate),
     Unlimited,
     Blocked,
@@ -78,17 +103,37 @@ impl Policy {
 
     /// The first admitted call opens a window of one period, with the amount in it.
     ///
-    /// Up to 2³⁰ − 1 permits a period.
+    /// Up to 2³² − 1 permits a period.
     pub fn fixed_window(rate: Rate) -> Result<Self, Error> {
-        Self(Kind::FixedWindow(rate)).check_window(rate, MAX_ONE_COUNT)
+        Self(Kind::FixedWindow(rate)).check_window(rate)
     }
 
     /// A fixed window that starts at multiples of the period: by default UTC minutes, hours and
     /// days.
     ///
-    /// Up to 2³⁰ − 1 permits a period.
+    /// Up to 2⁴² − 1 permits a period.
     pub fn aligned_window(rate: Rate) -> Result<Self, Error> {
-        Self(Kind::AlignedWindow(rate)).check_window(rate, MAX_ONE_COUNT)
+        Self(Kind::AlignedWindow(rate)).check_window(rate)
+    }
+
+    /// A fixed window that starts at local midnight each day, week, month or year. `zone` is an
+    /// IANA name in any letter case, such as `Europe/Berlin` or `UTC`.
+    ///
+    /// Up to 2⁴² − 1 permits a period. The limiter's clock must count from the Unix epoch, as the
+    /// default one for this policy does. A zone's rules are read from the host once in a process.
+    ///
+    /// ```
+    /// use tickgate::{CalendarPeriod, Policy};
+    ///
+    /// let policy = Policy::calendar_window(1000, CalendarPeriod::Month, "europe/berlin")?;
+    /// assert_eq!(policy.to_string(), "calendar_window 1000/month zone Europe/Berlin");
+    /// # Ok::<(), tickgate::Error>(())
+    /// ```
+    #[cfg(feature = "calendar")]
+    pub fn calendar_window(amount: u64, period: CalendarPeriod, zone: &str) -> Result<Self, Error> {
+        let calendar = Calendar::new(period, zone)?;
+        let rate = Rate::new(amount, calendar.longest().into());
+        Self(Kind::CalendarWindow { amount, calendar }).check_window(rate)
     }
 
     /// Counts the current window in full, and the previous one by the share of it that is less
@@ -96,14 +141,14 @@ impl Policy {
     ///
     /// Up to 2²⁰ − 1 permits a period.
     pub fn sliding_window(rate: Rate) -> Result<Self, Error> {
-        Self(Kind::SlidingWindow(rate)).check_window(rate, MAX_TWO_COUNTS)
+        Self(Kind::SlidingWindow(rate)).check_window(rate)
     }
 
     /// Cuts the period into `slices`, and holds a permit until a period after its slice ends.
     ///
-    /// Up to 2³⁰ − 1 permits a period, in up to 1,000 slices of 1 ms or more.
+    /// Up to 2³² − 1 permits a period, in up to 1,000 slices of 1 ms or more.
     pub fn sliced_window(rate: Rate, slices: u64) -> Result<Self, Error> {
-        let policy = Self(Kind::SlicedWindow { rate, slices }).check_window(rate, MAX_ONE_COUNT)?;
+        let policy = Self(Kind::SlicedWindow { rate, slices }).check_window(rate)?;
         check_not_zero("a slice count", slices)?;
         let most = most_slices(rate);
         if slices > most {
@@ -121,7 +166,7 @@ impl Policy {
     /// Up to 2²⁰ − 1 permits a period. Above 10,000, a permit may be held up to a thousandth of
     /// the period longer.
     pub fn sliding_log(rate: Rate) -> Result<Self, Error> {
-        Self(Kind::SlidingLog(rate)).check_window(rate, MAX_TWO_COUNTS)
+        Self(Kind::SlidingLog(rate)).check_window(rate)
     }
 
     /// Passes everything.
@@ -134,7 +179,8 @@ impl Policy {
         Self(Kind::Blocked)
     }
 
-    /// The rate, unless the policy is `unlimited` or `blocked`.
+    /// The rate, unless the policy is `unlimited` or `blocked`. A calendar month counts as 31 days
+    /// here, and a calendar year as 366.
     pub const fn rate(self) -> Option<Rate> {
         match self.0 {
             Kind::TokenBucket { rate, .. }
@@ -144,6 +190,11 @@ impl Policy {
             | Kind::SlidingWindow(rate)
             | Kind::SlicedWindow { rate, .. }
             | Kind::SlidingLog(rate) => Some(rate),
+            #[cfg(feature = "calendar")]
+            Kind::CalendarWindow { amount, calendar } => Some(Rate::new(
+                amount,
+                Duration::from_nanos(calendar.longest().0),
+            )),
             Kind::Unlimited | Kind::Blocked => None,
         }
     }
@@ -182,6 +233,10 @@ impl Policy {
                 (amount * span).div_ceil(period) + u128::from(self.max_cost())
             }
             Kind::SlicedWindow { .. } | Kind::SlidingLog(_) => amount * span.div_ceil(period),
+            #[cfg(feature = "calendar")]
+            Kind::CalendarWindow { calendar, .. } => {
+                amount * u128::from(calendar.most_windows_in(Nanos(span as u64)))
+            }
             _ => amount * (span.div_ceil(period) + 1),
         };
         most.try_into().unwrap_or(u64::MAX)
@@ -190,6 +245,8 @@ impl Policy {
     pub(crate) fn default_clock(self) -> Clock {
         match self.0 {
             Kind::AlignedWindow(_) => Clock::wall(),
+            #[cfg(feature = "calendar")]
+            Kind::CalendarWindow { .. } => Clock::wall(),
             _ => Clock::monotonic(),
         }
     }
@@ -200,6 +257,8 @@ impl Policy {
             Kind::LeakyBucket { .. } => "leaky_bucket",
             Kind::FixedWindow(_) => "fixed_window",
             Kind::AlignedWindow(_) => "aligned_window",
+            #[cfg(feature = "calendar")]
+            Kind::CalendarWindow { .. } => "calendar_window",
             Kind::SlidingWindow(_) => "sliding_window",
             Kind::SlicedWindow { .. } => "sliced_window",
             Kind::SlidingLog(_) => "sliding_log",
@@ -208,12 +267,26 @@ impl Policy {
         }
     }
 
-    fn check_window(self, rate: Rate, most: u64) -> Result<Self, Error> {
+    /// The largest amount that this algorithm's state can count.
+    pub(crate) fn largest_amount(self) -> u64 {
+        match self.0 {
+            Kind::AlignedWindow(_) => MAX_ALIGNED,
+            #[cfg(feature = "calendar")]
+            Kind::CalendarWindow { .. } => MAX_ALIGNED,
+            Kind::FixedWindow(_) | Kind::SlicedWindow { .. } => MAX_ONE_COUNT,
+            Kind::SlidingWindow(_) | Kind::SlidingLog(_) => MAX_TWO_COUNTS,
+            _ => u64::MAX,
+        }
+    }
+
+    fn check_window(self, rate: Rate) -> Result<Self, Error> {
         check_rate(rate)?;
+        let most = self.largest_amount();
         if rate.amount() > most {
             let instead = match rate.amount() {
                 ..=MAX_ONE_COUNT => "sliced_window or token_bucket",
-                _ => "token_bucket",
+                amount if amount <= MAX_ALIGNED => "aligned_window or token_bucket",
+                _ => "token_bucket, or count in larger permits",
             };
             bail!(
                 InvalidPolicy,

@@ -107,6 +107,11 @@ fn share(policy: Policy, instances: u32) -> Result<Policy, Error> {
         Kind::LeakyBucket { rate, capacity } => Policy::leaky_bucket(slower(rate), part(capacity)),
         Kind::FixedWindow(rate) => Policy::fixed_window(fewer(rate)),
         Kind::AlignedWindow(rate) => Policy::aligned_window(fewer(rate)),
+        #[cfg(feature = "calendar")]
+        Kind::CalendarWindow { amount, calendar } => Ok(Policy(Kind::CalendarWindow {
+            amount: part(amount),
+            calendar,
+        })),
         Kind::SlidingWindow(rate) => Policy::sliding_window(fewer(rate)),
         Kind::SlicedWindow { rate, slices } => Policy::sliced_window(fewer(rate), slices),
         Kind::SlidingLog(rate) => Policy::sliding_log(fewer(rate)),

@@ -72,6 +72,11 @@ impl Program {
                 (amount, period) = (amount / common, period / common);
                 (policy.max_cost(), policy.max_cost())
             }
+            #[cfg(feature = "calendar")]
+            Kind::CalendarWindow { .. } => bail!(
+                IncompatiblePolicy,
+                "Redis has no time zones or months, so it cannot keep {policy}; use aligned_window, as in `aligned_window {rate}`"
+            ),
             Kind::SlidingWindow(_) => (0, amount),
             Kind::SlicedWindow { slices, .. } => (slices, slices),
             Kind::SlidingLog(_) if amount > crate::algorithm::EXACT_AMOUNT => (1000, 1000),

@@ -4,12 +4,23 @@ use std::time::Duration;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Shape {
-    Token { burst: u64 },
-    Leaky { capacity: u64 },
+    Token {
+        burst: u64,
+    },
+    Leaky {
+        capacity: u64,
+    },
     Fixed,
     Aligned,
+    /// `starts` has the second at which each window starts, and `text` the period and the zone.
+    Calendar {
+        text: &'static str,
+        starts: &'static [u64],
+    },
     Sliding,
-    Sliced { slices: u64 },
+    Sliced {
+        slices: u64,
+    },
     Log,
 }
 
@@ -50,6 +61,7 @@ impl Model {
             Shape::Leaky { capacity } => format!("leaky_bucket {rate} capacity {capacity}"),
             Shape::Fixed => format!("fixed_window {rate}"),
             Shape::Aligned => format!("aligned_window {rate}"),
+            Shape::Calendar { text, .. } => format!("calendar_window {}/{text}", self.amount),
             Shape::Sliding => format!("sliding_window {rate}"),
             Shape::Sliced { slices } => format!("sliced_window {rate} slices {slices}"),
             Shape::Log => format!("sliding_log {rate}"),
@@ -116,6 +128,12 @@ impl Model {
                 self.sum(|at| Some(at) >= opening) <= room
             }
             Shape::Aligned => self.sum(|at| at / period == time / period) <= room,
+            Shape::Calendar { starts, .. } => {
+                let window =
+                    |at| starts.partition_point(|&start| i128::from(start) * 1_000_000_000 <= at);
+                let own = window(time);
+                self.sum(|at| window(at) == own) <= room
+            }
             Shape::Sliding => {
                 let window = |back| self.sum(|at| at / period == time / period - back);
                 window(1) * (period - time % period) <= (room - window(0)) * period

@@ -65,13 +65,13 @@ pub fn in_whole_range(rng: &mut Rng) -> Model {
     let fast = up_to(rng, (nanos * 100) as u64);
     let ten_years = u128::from(fast) * (DAY * 3660).as_nanos() / nanos;
     let size = up_to(rng, ten_years.min(1_000_000_000_000_000) as u64);
-    let (one_count, two_counts) = (up_to(rng, (1 << 30) - 1), up_to(rng, (1 << 20) - 1));
+    let (one_count, two_counts) = (up_to(rng, (1 << 32) - 1), up_to(rng, (1 << 20) - 1));
     let slices = up_to(rng, period.as_millis().min(1000) as u64);
     let (shape, amount) = match rng.u8(..7) {
         0 => (Shape::Token { burst: size }, fast),
         1 => (Shape::Leaky { capacity: size }, fast),
         2 => (Shape::Fixed, one_count),
-        3 => (Shape::Aligned, one_count),
+        3 => (Shape::Aligned, up_to(rng, (1 << 42) - 1)),
         4 => (Shape::Sliding, two_counts),
         5 => (Shape::Sliced { slices }, one_count),
         _ => (Shape::Log, two_counts),

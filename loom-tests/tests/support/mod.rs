@@ -47,9 +47,10 @@ fn has_history(model: &Model) -> bool {
     matches!(model.shape, Shape::Sliced { .. } | Shape::Log)
 }
 
-/// A ring call has too many steps to try every order of them in a test run.
+/// A call with a ring or a cache has too many steps to try every order of them in a test run.
 pub fn preemptions(model: &Model) -> Option<usize> {
-    has_history(model).then_some(2)
+    let has_cache = matches!(model.shape, Shape::Calendar { .. });
+    has_history(model).then_some(2).or(has_cache.then_some(3))
 }
 
 loom::thread_local!(static READING: Cell<u64> = Cell::new(0));
