@@ -33,6 +33,12 @@ pub enum ErrorKind {
     OutOfMemory,
     /// The Redis server cannot be reached or used.
     Redis,
+    /// The writer of a `save` or the reader of a `restore` failed. The source is its error.
+    Io,
+    /// Saved state is cut short, damaged, or from a later version.
+    InvalidSave,
+    /// Saved state is sound, but is for another kind of limiter, key or hasher.
+    IncompatibleSave,
 }
 
 impl Error {

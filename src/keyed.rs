@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::clock::Clock;
 use crate::decision::{Denied, Grant};
-use crate::engine::{Cell, Step};
+use crate::engine::{Cell, Change, Step};
 use crate::error::Error;
 use crate::operations::{Charge, Handle, Place};
 use crate::policy::Policy;
@@ -35,7 +35,7 @@ use crate::table::{RandomKeyState, Table, fingerprint};
 /// ```
 pub struct KeyedLimiter<K: ?Sized, S = RandomKeyState> {
     pub(crate) table: Table,
-    hasher: S,
+    pub(crate) hasher: S,
     keys: PhantomData<fn(&K)>,
 }
 
@@ -119,7 +119,7 @@ impl<K: ?Sized, S: BuildHasher> KeyedLimiter<K, S> {
     /// If the algorithm differs, other than to or from `blocked` and `unlimited`. The old policy
     /// then stays in force.
     pub fn set_policy(&self, policy: Policy) -> Result<(), Error> {
-        self.table.set_policy(policy)
+        self.table.change(Change::Policy(policy))
     }
 
     /// How many keys in the table have permits in use, a pause or waiters. It walks the whole table.

@@ -52,6 +52,7 @@ mod operations;
 mod policy;
 #[cfg(feature = "redis")]
 pub mod redis;
+mod save;
 mod sharded;
 #[cfg(all(test, not(tickgate_loom)))]
 mod stalls;
@@ -71,6 +72,7 @@ pub use operations::{All, Charge, Charges, Handle, Refused, all};
 #[cfg(feature = "calendar")]
 pub use policy::CalendarPeriod;
 pub use policy::{Policy, Rate};
+pub use save::SampleKey;
 pub use sharded::ShardedLimiter;
 pub use table::{KeyHasher, RandomKeyState};
 #[cfg(feature = "tokio")]
@@ -83,6 +85,7 @@ pub use throttle::{Throttle, ThrottledIo, ThrottledStream};
 #[doc = include_str!("../docs/limiters.md")]
 #[doc = include_str!("../docs/budgets.md")]
 #[doc = include_str!("../docs/concurrency.md")]
+#[doc = include_str!("../docs/saving.md")]
 #[cfg_attr(feature = "tokio", doc = include_str!("../docs/waiting.md"))]
 #[cfg_attr(feature = "redis", doc = include_str!("../docs/redis.md"))]
 struct Manual;

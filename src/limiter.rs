@@ -5,7 +5,7 @@ use crossbeam_utils::CachePadded;
 
 use crate::clock::Clock;
 use crate::decision::{Denied, Grant};
-use crate::engine::Shared;
+use crate::engine::{Change, Shared};
 use crate::error::Error;
 use crate::operations::{Charge, Handle, Place};
 use crate::policy::Policy;
@@ -84,7 +84,11 @@ impl Limiter {
     /// If the algorithm differs, other than to or from `blocked` and `unlimited`. The old policy
     /// then stays in force.
     pub fn set_policy(&self, policy: Policy) -> Result<(), Error> {
-        self.shared.set_policy(policy, || {
+        self.change(Change::Policy(policy))
+    }
+
+    pub(crate) fn change(&self, change: Change) -> Result<(), Error> {
+        self.shared.change(change, || {
             _ = Place::whole(&self.shared, &self.word).migrate()
         })
     }

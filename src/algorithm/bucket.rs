@@ -5,7 +5,7 @@
 //! bucket and the level of a leaky one. Time is counted in units of about a nanosecond, chosen so
 //! that a permit is a whole number of them.
 
-use super::contract::{Algorithm, Booking, Bounds, Remaining, Request, Update, Usage};
+use super::contract::{Algorithm, Booking, Bounds, Remaining, Request, Spent, Update, Usage};
 use super::history::History;
 use super::refund::Refund;
 use super::state::{Field, Horizon, State};
@@ -113,6 +113,11 @@ impl Bucket {
     /// The units in `permits`, up to more than any debt.
     fn units_in(&self, permits: u64) -> u64 {
         permits.saturating_mul(self.permit).min(TAT.max)
+    }
+
+    /// The units that are paid off between the level's reading and a later `time`.
+    fn units_until(&self, level: Level, time: Nanos) -> u64 {
+        self.units.tick_at(time).wrapping_sub(level.now)
     }
 
     /// The state with `debt`, or with as much of it as can be booked ahead.
@@ -359,5 +364,25 @@ impl Algorithm for Bucket {
     fn merge(&self, floor: &Usage, other: &Usage, now: Nanos) -> Option<Usage> {
         let debt = |usage: &Usage| self.level(usage.state, now).debt;
         (debt(other) > debt(floor)).then(|| other.state.into())
+    }
+
+    fn export(&self, usage: &Usage, now: Nanos) -> Vec<Spent> {
+        let level = self.level(usage.state, now);
+        // The debt counts from the start of the current unit, which may be 2 ns before now.
+        let latest = now + self.units.start_of(level.debt);
+        let is_paid = |time: &Nanos| self.units_until(level, *time) >= level.debt;
+        let sooner = [2, 1].map(|by| latest.since(Nanos(by)).max(now));
+        let until = sooner.into_iter().find(is_paid).unwrap_or(latest);
+        // Above a permit a nanosecond, that time pays for a few more than were taken.
+        let count = (self.units_until(level, until) - level.debt) / self.permit;
+        vec![Spent { until, count }]
+    }
+
+    fn import(&self, spent: &[Spent], now: Nanos, _: bool) -> Usage {
+        let (level, last) = (self.level(State::FRESH, now), spent[spent.len() - 1]);
+        let rounded_up = self.units_until(level, last.until.since(Nanos(1))) + 1;
+        let paid = self.units_until(level, last.until).max(rounded_up);
+        self.with_debt(level, paid.saturating_sub(self.units_in(last.count)))
+            .into()
     }
 }

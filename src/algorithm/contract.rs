@@ -112,6 +112,14 @@ impl From<State> for Usage {
     }
 }
 
+/// Permits that count until a time. This is usage in terms that outlast a word's layout, and
+/// `docs/saving.md` says what each algorithm makes of it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Spent {
+    pub until: Nanos,
+    pub count: u64,
+}
+
 /// The figures of a rule that do not depend on its state.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Bounds {
@@ -146,6 +154,9 @@ pub(crate) trait Algorithm {
     /// Whether the state can outgrow the word.
     const HAS_HISTORY: bool = false;
 
+    /// How many bits a count may take, in a rule that is built for it.
+    const COUNT_BITS: u32 = 42;
+
     fn bounds(&self) -> &Bounds;
 
     fn view(&self, state: State, history: &impl History, now: Nanos) -> Self::View;
@@ -169,6 +180,13 @@ pub(crate) trait Algorithm {
 
     /// The least usage that is as strict as both, or `None` if `floor` already is.
     fn merge(&self, floor: &Usage, other: &Usage, now: Nanos) -> Option<Usage>;
+
+    /// States a `usage` that is not idle in times and counts, earliest first.
+    fn export(&self, usage: &Usage, now: Nanos) -> Vec<Spent>;
+
+    /// The reverse of [`Self::export`], for a list whose last time is after `now`. A time that is
+    /// not on the grid is rounded up. `is_continuous` is false if the clock has gone back since.
+    fn import(&self, spent: &[Spent], now: Nanos, is_continuous: bool) -> Usage;
 
     /// The answer to `request`, and what remains after it.
     #[inline(always)]

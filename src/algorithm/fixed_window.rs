@@ -2,7 +2,9 @@
 //!
 //! The state is the last window that holds a booking: `end tick | opened late | used`.
 
-use super::contract::{Algorithm, Booking, Bounds, Remaining, Request, Update, Usage, grace};
+use super::contract::{
+    Algorithm, Booking, Bounds, Remaining, Request, Spent, Update, Usage, grace,
+};
 use super::history::History;
 use super::refund::Refund;
 use super::state::{Field, Horizon, State};
@@ -344,5 +346,29 @@ impl<T: Ticks> Algorithm for FixedWindow<T> {
             merged.used = merged.used.max(earlier.used);
         }
         (merged != floor).then(|| self.state(merged).into())
+    }
+
+    fn export(&self, usage: &Usage, now: Nanos) -> Vec<Spent> {
+        let window = self.window(usage.state, now);
+        let spent = |tick, count| Spent {
+            until: self.grid.start_of(tick),
+            count,
+        };
+        let shut = (!self.is_open(window)).then(|| spent(self.opening(window), 0));
+        shut.into_iter()
+            .chain([spent(window.end, window.used)])
+            .collect()
+    }
+
+    fn import(&self, spent: &[Spent], now: Nanos, _: bool) -> Usage {
+        let (mut window, last) = (self.window(State::FRESH, now), spent[spent.len() - 1]);
+        let opens_by = match spent {
+            [shut, _, ..] => self.grid.tick_at(shut.until),
+            _ => window.now.tick,
+        };
+        window.end = self.grid.tick_at(last.until.since(Nanos(1))) + 1;
+        window.late = self.length > 1 && window.end > opens_by + self.length;
+        window.used = last.count.min(self.used.max);
+        self.state(window).into()
     }
 }

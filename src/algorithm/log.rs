@@ -9,7 +9,9 @@
 
 use smallvec::SmallVec;
 
-use super::contract::{Algorithm, Booking, Bounds, Remaining, Request, Update, Usage, grace};
+use super::contract::{
+    Algorithm, Booking, Bounds, Remaining, Request, Spent, Update, Usage, grace,
+};
 use super::history::{Append, Batch, Entry, History, coarsen};
 use super::refund::Refund;
 use super::state::{Field, State};
@@ -208,6 +210,8 @@ impl Algorithm for Log {
     type View = Tail;
 
     const HAS_HISTORY: bool = true;
+
+    const COUNT_BITS: u32 = 62;
 
     #[inline]
     fn bounds(&self) -> &Bounds {
@@ -438,5 +442,22 @@ impl Algorithm for Log {
                 batches: SmallVec::from_slice(&batches[..kept]),
             }
         })
+    }
+
+    fn export(&self, usage: &Usage, now: Nanos) -> Vec<Spent> {
+        let spent = |batch: &Batch| Spent {
+            until: self.grid.start_of(batch.expiry),
+            count: batch.count,
+        };
+        self.live(usage, now).iter().map(spent).collect()
+    }
+
+    fn import(&self, spent: &[Spent], now: Nanos, _: bool) -> Usage {
+        let mut usage = Usage::default();
+        for &Spent { until, count } in spent.iter().filter(|spent| spent.until > now) {
+            let expiry = self.grid.round_up(until);
+            push(&mut usage, Batch { expiry, count });
+        }
+        usage
     }
 }

@@ -5,7 +5,7 @@ use std::any::Any;
 use super::bucket::Bucket;
 #[cfg(feature = "calendar")]
 use super::calendar::CalendarTicks;
-use super::contract::{Algorithm, Bounds, Remaining, Request, Update, Usage, Verdict};
+use super::contract::{Algorithm, Bounds, Remaining, Request, Spent, Update, Usage, Verdict};
 use super::fixed_window::FixedWindow;
 use super::history::{Batch, History, NoHistory};
 use super::log::Log;
@@ -130,6 +130,46 @@ impl Rule {
     #[inline]
     pub fn merge(&self, floor: &Usage, other: &Usage, now: Nanos) -> Option<Usage> {
         dispatch!(self, algorithm => algorithm.merge(floor, other, now))
+    }
+
+    /// Whether the state has counts, whose width follows the largest amount.
+    pub fn has_counts(&self) -> bool {
+        self.as_bucket().is_none() && !self.has_history()
+    }
+
+    /// The largest count that a rule of this algorithm can be built for.
+    pub fn most_counted(&self) -> u64 {
+        fn of<A: Algorithm>(_: &A) -> u64 {
+            (1 << A::COUNT_BITS) - 1
+        }
+        dispatch!(self, algorithm => of(algorithm))
+    }
+
+    /// `usage` in times and counts, or `None` if it is idle.
+    pub fn export(&self, usage: &Usage, now: Nanos) -> Option<Vec<Spent>> {
+        let is_idle = self.remaining_after(usage, now).is_idle();
+        (!is_idle).then(|| dispatch!(self, algorithm => algorithm.export(usage, now)))
+    }
+
+    /// The reverse of [`Self::export`], or `None` if all has come back by `now`.
+    pub fn import(&self, spent: &mut [Spent], now: Nanos, is_continuous: bool) -> Option<Usage> {
+        spent.last().filter(|last| last.until > now)?;
+        // A time that is further ahead than any booking would wrap, and read as the past.
+        let furthest = now + self.bounds().max_delay + self.bounds().refill;
+        for spent in &mut *spent {
+            spent.until = spent.until.min(furthest);
+        }
+        let usage = dispatch!(self, algorithm => algorithm.import(spent, now, is_continuous));
+        (!self.remaining_after(&usage, now).is_idle()).then_some(usage)
+    }
+
+    /// As [`Self::merge`], but it takes either side as it is if that covers the other. Merging
+    /// would make a log coarser.
+    pub fn stricter(&self, one: Usage, other: Usage, now: Nanos) -> Usage {
+        if self.remaining_after(&one, now).is_idle() || self.merge(&other, &one, now).is_none() {
+            return other;
+        }
+        self.merge(&one, &other, now).unwrap_or(one)
     }
 
     pub fn migrate(&self, old: &Self, usage: &Usage, now: Nanos) -> Usage {

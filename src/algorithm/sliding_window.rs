@@ -3,7 +3,7 @@
 //! The state is the last window that holds a booking: `window number | previous | current`.
 //! Weights are kept whole by counting a permit as one part for each nanosecond of the period.
 
-use super::contract::{Algorithm, Booking, Bounds, Remaining, Request, Update, Usage};
+use super::contract::{Algorithm, Booking, Bounds, Remaining, Request, Spent, Update, Usage};
 use super::history::History;
 use super::refund::Refund;
 use super::state::{Field, Horizon, State};
@@ -130,6 +130,8 @@ fn nanos_in(parts: u128, permits: u64) -> u64 {
 
 impl Algorithm for SlidingWindow {
     type View = Counts;
+
+    const COUNT_BITS: u32 = 24;
 
     #[inline]
     fn bounds(&self) -> &Bounds {
@@ -271,5 +273,39 @@ impl Algorithm for SlidingWindow {
             _ => {}
         }
         (merged != floor).then(|| self.state(merged).into())
+    }
+
+    fn export(&self, usage: &Usage, now: Nanos) -> Vec<Spent> {
+        let counts = self.counts(usage.state, now);
+        let spent = |windows, count| Spent {
+            until: self.grid.start_of(counts.number + windows),
+            count,
+        };
+        vec![spent(1, counts.previous), spent(2, counts.current)]
+    }
+
+    /// Rounding up to another grid can turn the open window into a reserved one, which would shut
+    /// out even a light user. What it weighs now then counts as just taken instead.
+    fn import(&self, spent: &[Spent], now: Nanos, is_continuous: bool) -> Usage {
+        let (period, last) = (self.bounds.period, spent[spent.len() - 1]);
+        let (end, previous, current) = match spent {
+            _ if last.until <= now + period => (last.until, last.count, 0),
+            [.., before, _] => (last.until.since(period), before.count, last.count),
+            _ => (last.until.since(period), 0, last.count),
+        };
+        let (number, left) = (self.grid.round_up(end) - 1, end.since(now));
+        let now = self.grid.locate(now);
+        let (number, previous, current) = if is_continuous && left <= period && number > now.tick {
+            (now.tick, 0, current + self.weight(previous, left.0))
+        } else {
+            (number, previous, current)
+        };
+        let counts = Counts {
+            now,
+            number,
+            previous: previous.min(self.previous.max),
+            current: current.min(self.current.max),
+        };
+        self.state(counts).into()
     }
 }

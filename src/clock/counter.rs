@@ -6,6 +6,7 @@
 //! 10 ms old raises the offset to meet the operating system's clock again. The same step repairs a
 //! counter that was reset while the machine slept.
 
+use std::sync::LazyLock;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicI64, AtomicU64};
 use std::time::{Instant, SystemTime};
@@ -29,9 +30,30 @@ pub(super) trait Sources {
     fn wall(&self) -> u64;
 }
 
+/// The operating system's wall clock.
+pub(super) fn os_wall() -> Nanos {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().into()
+}
+
+/// The operating system's monotonic clock, counted from the UTC midnight before its first reading.
+/// Windows that divide a day then have the same edges in every process, so that saved ones fit.
+///
+/// The Unix epoch would serve every period, but a log's word has no room for times that large.
+pub(super) fn os_monotonic() -> Nanos {
+    static FIRST: LazyLock<(Instant, Nanos)> = LazyLock::new(|| {
+        let read = |_| (Instant::now(), os_wall(), Instant::now());
+        // The quickest of a few tries is one in which the thread did not stall.
+        let quickest = (0..3)
+            .map(read)
+            .min_by_key(|&(before, _, after)| after - before);
+        let (instant, wall, _) = quickest.expect("there were three tries");
+        (instant, Nanos(wall.0 % Nanos::DAY.0))
+    });
+    FIRST.1 + FIRST.0.elapsed().into()
+}
+
 pub(super) struct Hardware {
     counter: quanta::Clock,
-    zero: Instant,
 }
 
 impl Sources for Hardware {
@@ -41,11 +63,11 @@ impl Sources for Hardware {
     }
 
     fn monotonic(&self) -> u64 {
-        Nanos::from(self.zero.elapsed()).0
+        os_monotonic().0
     }
 
     fn wall(&self) -> u64 {
-        Nanos::from(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()).0
+        os_wall().0
     }
 }
 
@@ -68,8 +90,7 @@ pub(super) struct Counter<S> {
 impl Counter<Hardware> {
     pub fn calibrate() -> Self {
         let counter = quanta::Clock::new();
-        let (scale, zero) = (counter.delta_as_nanos(0, 1 << 32), Instant::now());
-        Self::new(scale, Hardware { counter, zero })
+        Self::new(counter.delta_as_nanos(0, 1 << 32), Hardware { counter })
     }
 }
 

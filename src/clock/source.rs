@@ -1,8 +1,8 @@
 use std::fmt;
 use std::sync::{Arc, LazyLock};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::Duration;
 
-use super::counter::{Counter, Hardware};
+use super::counter::{Counter, Hardware, os_monotonic, os_wall};
 use super::host::counter_is_trusted;
 use crate::time::Nanos;
 
@@ -15,7 +15,7 @@ static COUNTER: LazyLock<Option<Counter<Hardware>>> =
 /// ```
 /// use tickgate::{Clock, Limiter};
 ///
-/// // Windows counted from the start of the process, not from the Unix epoch.
+/// // Windows that a change to the system's time does not move.
 /// let limiter = Limiter::with_clock("aligned_window 100/s".parse()?, Clock::monotonic());
 /// assert!(limiter.try_acquire(1).is_ok());
 /// # Ok::<(), tickgate::Error>(())
@@ -23,6 +23,15 @@ static COUNTER: LazyLock<Option<Counter<Hardware>>> =
 #[derive(Clone)]
 pub struct Clock {
     source: Source,
+    zero: Zero,
+}
+
+/// What a clock counts from.
+#[derive(Clone, Copy)]
+enum Zero {
+    UnixEpoch,
+    Midnight,
+    Unknown,
 }
 
 #[derive(Clone)]
@@ -33,16 +42,15 @@ enum Source {
 }
 
 impl Clock {
-    /// The process's one monotonic clock, whose zero is about when it was first asked for. It never
-    /// goes back.
+    /// The process's one monotonic clock, whose zero is the UTC midnight before it was first asked
+    /// for. It never goes back.
     ///
     /// It reads the CPU's counter wherever that can be trusted, and stays within a few microseconds
     /// of the operating system's clock. Elsewhere it asks the operating system. The first call
     /// calibrates the counter, which takes about a millisecond and at most 200, so build limiters
     /// at start-up.
     pub fn monotonic() -> Self {
-        static ZERO: LazyLock<Instant> = LazyLock::new(Instant::now);
-        Self::real(Source::Monotonic, || ZERO.elapsed())
+        Self::real(Source::Monotonic, os_monotonic, Zero::Midnight)
     }
 
     /// The wall clock, whose zero is the Unix epoch. Aligned windows on it are UTC minutes, hours
@@ -51,19 +59,20 @@ impl Clock {
     /// It costs what [`monotonic`](Self::monotonic) does, and follows a change to the system's
     /// time within 10 ms.
     pub fn wall() -> Self {
-        Self::real(Source::Wall, || {
-            SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
-        })
+        Self::real(Source::Wall, os_wall, Zero::UnixEpoch)
     }
 
     fn real(
         on_counter: fn(&'static Counter<Hardware>) -> Source,
-        ask_os: fn() -> Duration,
+        ask_os: fn() -> Nanos,
+        zero: Zero,
     ) -> Self {
         Self {
-            source: COUNTER
-                .as_ref()
-                .map_or_else(|| Source::Function(Arc::new(ask_os)), on_counter),
+            source: COUNTER.as_ref().map_or_else(
+                || Source::Function(Arc::new(move || ask_os().into())),
+                on_counter,
+            ),
+            zero,
         }
     }
 
@@ -86,6 +95,7 @@ impl Clock {
     pub fn from_fn(read: impl Fn() -> Duration + Send + Sync + 'static) -> Self {
         Self {
             source: Source::Function(Arc::new(read)),
+            zero: Zero::Unknown,
         }
     }
 
@@ -93,6 +103,25 @@ impl Clock {
     #[inline]
     pub fn now(&self) -> Duration {
         self.read().into()
+    }
+
+    /// The Unix time at which this clock read zero, unless it is the program's own.
+    pub(crate) fn unix_zero(&self) -> Option<Nanos> {
+        match self.zero {
+            Zero::UnixEpoch => Some(Nanos::ZERO),
+            Zero::Unknown => None,
+            Zero::Midnight => {
+                // A stall between the two readings lowers the difference, so the highest is best.
+                let zero = (0..3).map(|_| os_wall().since(self.read())).max()?;
+                // An error of measurement must not move a window's edge off its grid.
+                let past_midnight = Nanos((zero + Nanos::MILLISECOND).0 % Nanos::DAY.0);
+                Some(if past_midnight <= Nanos::MILLISECOND.times(2) {
+                    (zero + Nanos::MILLISECOND).since(past_midnight)
+                } else {
+                    zero
+                })
+            }
+        }
     }
 
     /// Whether both are the process's monotonic clock, on the CPU's counter.

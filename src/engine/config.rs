@@ -148,6 +148,14 @@ fn hash(value: impl std::hash::Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
 }
 
+/// A change to a limiter's default config.
+#[derive(Clone, Copy)]
+pub(crate) enum Change {
+    Policy(Policy),
+    /// Keeps the policy, and makes room for a count that was used under this other one.
+    RoomFor(Policy, u64),
+}
+
 /// A limiter's default config, as of when it was loaded.
 pub(crate) enum Current<'a> {
     First(&'a Arc<Config>),
@@ -255,21 +263,19 @@ impl Configs {
         }
     }
 
-    /// Makes `policy` the default. `migrate_all` must then move every word to it, so that the
+    /// Makes the change to the default. `migrate_all` must then move every word to it, so that the
     /// next change finds no word that is two generations old.
     ///
     /// `read_clock` is called once, before anything changes, so it may panic.
     pub fn set(
         &self,
-        policy: Policy,
+        change: Change,
         read_clock: impl FnOnce() -> Nanos,
         migrate_all: impl FnOnce(),
     ) -> Result<(), Error> {
         let _turn = lock(&self.setters);
         let old = Config::clone(&self.current());
-        if policy == old.policy {
-            return Ok(());
-        }
+        let (Change::Policy(policy) | Change::RoomFor(policy, _)) = change;
         if let Some(metered) = old.metered.filter(|_| !old.accepts(policy)) {
             bail!(
                 IncompatiblePolicy,
@@ -278,7 +284,17 @@ impl Configs {
                 policy.algorithm()
             );
         }
-        let mut next = Config::new(policy, old.metered, old.widest);
+        let mut next = match change {
+            Change::Policy(_) => Config::new(policy, old.metered, old.widest),
+            Change::RoomFor(_, count) => Config::new(
+                old.policy,
+                old.metered.or(Some(policy)),
+                old.widest.max(count),
+            ),
+        };
+        if next.policy == old.policy && next.is_same_rule(&old) {
+            return Ok(());
+        }
         let number = self.changes.load(Acquire) + 1;
         (next.number, next.mask) = (Some(number), Mask::new(number % 2 == 1, hash(number)));
         next.since = read_clock();

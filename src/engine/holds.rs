@@ -94,6 +94,14 @@ impl Holds {
             .map_or_else(Hold::default, Entry::get)
     }
 
+    /// Each key that has or has had a hold, with that hold.
+    pub fn all(&self) -> Vec<(u64, Hold)> {
+        let entries = self.0.load();
+        let entries = entries.iter().flat_map(|entries| &entries.0);
+        let holds = entries.map(|entry| (entry.key.load(Acquire), entry.get()));
+        holds.filter(|&(key, _)| key != 0).collect()
+    }
+
     /// There is one writer at a time, who has `occupancy`. Holds that are over by `now` may be
     /// dropped.
     pub(super) fn set(&self, occupancy: &mut Occupancy, key: u64, hold: Hold, now: Nanos) {

@@ -19,7 +19,7 @@ mod word;
 
 pub(crate) use backoff::after_lost_race;
 pub(crate) use cell::Cell;
-pub(crate) use config::Config;
+pub(crate) use config::{Change, Config};
 pub(crate) use holds::Hold;
 pub(crate) use lateness::CATCH_UP;
 pub(crate) use plain::Miss;

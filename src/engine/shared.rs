@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::config::{Config, Configs};
+use super::config::{Change, Config, Configs};
 use super::heap::HeapState;
 use super::holds::Holds;
 use super::lateness::Lateness;
@@ -76,11 +76,11 @@ impl Shared {
         self.configs.current().policy
     }
 
-    /// Changes the default policy. `migrate_all` must call [`Cell::migrate`](super::Cell::migrate)
+    /// Changes the default config. `migrate_all` must call [`Cell::migrate`](super::Cell::migrate)
     /// for every word.
-    pub fn set_policy(&self, policy: Policy, migrate_all: impl FnOnce()) -> Result<(), Error> {
+    pub fn change(&self, change: Change, migrate_all: impl FnOnce()) -> Result<(), Error> {
         self.configs
-            .set(policy, || self.clock.read(), migrate_all)?;
+            .set(change, || self.clock.read(), migrate_all)?;
         let keys: Vec<_> = lock(&self.queues).by_key.keys().copied().collect();
         keys.into_iter().for_each(|key| self.wake(key));
         Ok(())

@@ -283,6 +283,16 @@ impl<'a> Snapshot<'a> {
         })
     }
 
+    /// Moves the limit to `config`, and makes it at least as strict as `other` is under `from`.
+    pub fn absorb(&self, config: &Arc<Config>, from: &Config, other: &Usage) -> Step<()> {
+        let change = self.config.change_to(config, self.change(), self.now);
+        self.rewrite(config, change, |usage| {
+            let own = self.config.migrate(config, usage, self.now);
+            let other = from.migrate(config, other, self.now);
+            *usage = config.rule.stricter(own, other, self.now);
+        })
+    }
+
     fn rewrite<T>(
         &self,
         config: &Arc<Config>,

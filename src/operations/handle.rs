@@ -214,7 +214,7 @@ impl<'a> Handle<'a> {
             return None;
         }
         // A window's count may be too large for the default config's word.
-        let is_window = config.rule.as_bucket().is_none() && !config.rule.has_history();
+        let is_window = config.rule.has_counts();
         Some(
             if self.policy.is_some() || (is_window && config.widest > default.widest) {
                 snapshot.shared.configs.own(policy, config.widest)

@@ -4,6 +4,7 @@
 //! key's usage is merged into its floor by maximum, and a key that has no slot starts from there.
 //! This is the Space-Saving algorithm, with a counter for each group of keys.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -21,7 +22,7 @@ const KEYS_A_FLOOR: usize = 48;
 /// permits back at its own rate.
 type OwnFloor = (Arc<Config>, Usage);
 
-pub(super) struct Floors {
+pub(crate) struct Floors {
     /// The floors under the default policy.
     words: Box<[AtomicU64]>,
     /// Their place among the limiter's words.
@@ -53,7 +54,27 @@ impl Floors {
     /// floors.
     #[inline]
     fn number(&self, key: u64) -> usize {
-        scale(key.rotate_left(31), self.words.len())
+        Self::number_among(key, self.words.len())
+    }
+
+    /// The key's floor in a table that has `count`. Saved files rely on this.
+    #[inline]
+    pub fn number_among(key: u64, count: usize) -> usize {
+        scale(key.rotate_left(31), count)
+    }
+
+    /// The floors here that have any of the keys of floor `number` in a table that has `count`.
+    pub fn covering(&self, number: u32, count: u32) -> Range<usize> {
+        let (number, count, own) = (u64::from(number), u64::from(count), self.len() as u64);
+        (number * own / count) as usize..((number + 1) * own).div_ceil(count) as usize
+    }
+
+    /// What floor `number` holds for keys that had their own policy.
+    pub fn own(&self, number: usize) -> Vec<OwnFloor> {
+        let floors = self.own.get(number).map(ArcSwapOption::load);
+        floors
+            .and_then(|floors| floors.as_deref().cloned())
+            .unwrap_or_default()
     }
 
     #[inline]
@@ -178,7 +199,7 @@ impl Floors {
         let (rule, now, number) = (victim.rule(), victim.now, self.number(victim.key));
         if victim.config.number.is_none() {
             if self.raised_by(victim, usage).is_some() {
-                self.raise_own(number, victim, usage);
+                self.raise_own(number, victim.config, usage, now);
             }
             return true;
         }
@@ -194,8 +215,8 @@ impl Floors {
         self.cell(victim.shared, number).update_at(|_| now, raise) == Some(true)
     }
 
-    fn raise_own(&self, number: usize, victim: &Snapshot<'_>, usage: &Usage) {
-        let (config, now) = (victim.config, victim.now);
+    /// Merges `usage` into what floor `number` holds for keys under their own `config`.
+    pub fn raise_own(&self, number: usize, config: &Arc<Config>, usage: &Usage, now: Nanos) {
         self.has_own.store(1, Release);
         self.own.get_or_allocate(number).rcu(|floors| {
             let mut floors = floors.as_deref().cloned().unwrap_or_default();

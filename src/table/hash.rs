@@ -77,6 +77,10 @@ impl RandomKeyState {
             multipliers: std::array::from_fn(|index| derive(seed, index as u64)),
         }))
     }
+
+    pub(crate) fn seed(&self) -> u128 {
+        self.0.seed
+    }
 }
 
 impl Default for RandomKeyState {

@@ -8,7 +8,7 @@ use super::slots::{Claim, Slot, Slots, WIDTH, revoke};
 use crate::algorithm::{Algorithm, NoHistory, Remaining, Request, Rule, Update, Verdict, dispatch};
 use crate::clock::Clock;
 use crate::decision::{Decision, Grant};
-use crate::engine::{Cell, Config, Initial, Packed, Shared, Snapshot, Step, Word};
+use crate::engine::{Cell, Change, Config, Initial, Packed, Shared, Snapshot, Step, Word};
 use crate::error::Error;
 use crate::policy::Policy;
 use crate::sync::{AtomicU64, thread};
@@ -22,7 +22,7 @@ const STRETCHES_TO_SWEEP: usize = 32;
 pub(crate) struct Table {
     pub shared: Shared,
     slots: Slots,
-    floors: Floors,
+    pub floors: Floors,
     /// How far the search for idle histories has got.
     sweep_hand: AtomicU64,
 }
@@ -379,8 +379,8 @@ impl Table {
         (0..self.floors.len()).map(|number| self.floors.cell(&self.shared, number))
     }
 
-    pub fn set_policy(&self, policy: Policy) -> Result<(), Error> {
-        self.shared.set_policy(policy, || {
+    pub fn change(&self, change: Change) -> Result<(), Error> {
+        self.shared.change(change, || {
             self.floors().for_each(|floor| _ = floor.migrate());
             for slot in (0..self.slots.len()).map(|index| self.slots.slot(index)) {
                 // A claim may be about to publish a state under the old config. If the slot

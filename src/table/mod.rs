@@ -5,6 +5,7 @@ mod hash;
 mod limits;
 mod slots;
 
+pub(crate) use floors::Floors;
 pub use hash::{KeyHasher, RandomKeyState};
 pub(crate) use limits::Table;
 pub(crate) use slots::{Slot, Slots, WIDTH, fingerprint};
