@@ -12,12 +12,19 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures::{FutureExt, StreamExt, poll};
-use support::policies::every_algorithm;
 use support::{DAY, MS, SECOND, policy};
 use tickgate::{Clock, KeyedLimiter, Limiter, Throttle, ThrottledIo, ThrottledStream};
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt, duplex, repeat, sink};
 use tokio::task::{JoinHandle, yield_now};
 use tokio::time::{sleep, timeout};
+
+/// As users write them, so the leaky bucket has its default capacity, which is a long queue.
+fn every_algorithm(rate: &str) -> [String; 7] {
+    support::policies::every_algorithm(rate).map(|text| match text.split_once(" capacity") {
+        Some((default, _)) => default.into(),
+        None => text,
+    })
+}
 
 fn limiter(text: &str) -> (Arc<Limiter>, Clock) {
     let clock = Clock::tokio();
