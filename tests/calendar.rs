@@ -423,3 +423,13 @@ fn the_default_clock_is_the_wall_clock() {
     let end = SystemTime::UNIX_EPOCH.elapsed().unwrap() + left + HOUR * 11 / 2;
     assert!((end.as_secs() + 60) % DAY.as_secs() < 120, "{end:?}");
 }
+
+#[test]
+fn a_limiter_that_starts_without_a_rate_has_the_real_calendar() {
+    let yearly = support::policy("calendar_window 5/year zone Asia/Tokyo");
+    let late = tickgate::Limiter::new(tickgate::Policy::blocked());
+    late.set_policy(yearly).unwrap();
+    let [late, early] = [late, tickgate::Limiter::new(yearly)]
+        .map(|limiter| limiter.try_acquire(1).unwrap().reset_after());
+    assert!(late.abs_diff(early).as_secs() < 60, "{late:?}, {early:?}");
+}

@@ -36,7 +36,8 @@ enum Zero {
 
 #[derive(Clone)]
 enum Source {
-    Monotonic(&'static Counter<Hardware>),
+    /// With what is added to each reading.
+    Monotonic(&'static Counter<Hardware>, Nanos),
     Wall(&'static Counter<Hardware>),
     Function(Arc<dyn Fn() -> Duration + Send + Sync>),
 }
@@ -50,7 +51,22 @@ impl Clock {
     /// calibrates the counter, which takes about a millisecond and at most 200, so build limiters
     /// at start-up.
     pub fn monotonic() -> Self {
-        Self::real(Source::Monotonic, os_monotonic, Zero::Midnight)
+        Self::real(
+            |counter| Source::Monotonic(counter, Nanos::ZERO),
+            os_monotonic,
+            Zero::Midnight,
+        )
+    }
+
+    /// The monotonic clock, counted from the Unix epoch. It suits any algorithm: it never steps,
+    /// and its days are the calendar's.
+    pub(crate) fn monotonic_from_epoch() -> Self {
+        let zero = Self::monotonic().unix_zero().unwrap_or_default();
+        Self::real(
+            |counter| Source::Monotonic(counter, zero),
+            move || os_monotonic() + zero,
+            Zero::Midnight,
+        )
     }
 
     /// The wall clock, whose zero is the Unix epoch. Aligned windows on it are UTC minutes, hours
@@ -63,8 +79,8 @@ impl Clock {
     }
 
     fn real(
-        on_counter: fn(&'static Counter<Hardware>) -> Source,
-        ask_os: fn() -> Nanos,
+        on_counter: impl FnOnce(&'static Counter<Hardware>) -> Source,
+        ask_os: impl Fn() -> Nanos + Send + Sync + 'static,
         zero: Zero,
     ) -> Self {
         Self {
@@ -129,14 +145,14 @@ impl Clock {
     pub(crate) fn is_same_counter(&self, other: &Self) -> bool {
         matches!(
             (&self.source, &other.source),
-            (Source::Monotonic(_), Source::Monotonic(_))
+            (Source::Monotonic(_, one), Source::Monotonic(_, other)) if one == other
         )
     }
 
     #[inline(always)]
     pub(crate) fn read(&self) -> Nanos {
         match &self.source {
-            Source::Monotonic(counter) => counter.monotonic(),
+            Source::Monotonic(counter, zero) => Nanos(counter.monotonic().0 + zero.0),
             Source::Wall(counter) => counter.wall(),
             Source::Function(read) => call(&**read),
         }

@@ -114,10 +114,10 @@ impl Future for Patrol {
             let now = self.clock.read();
             let mut queues = lock(&self.queues);
             // The queue may have been emptied and made anew, with a patrol of its own.
-            if !queues
+            if queues
                 .by_key
                 .get(&self.key)
-                .is_some_and(|queue| queue.patrolled_for == Some(self.ticket))
+                .is_none_or(|queue| queue.patrolled_for != Some(self.ticket))
             {
                 return Poll::Ready(());
             }

@@ -247,6 +247,8 @@ impl Policy {
             Kind::AlignedWindow(_) => Clock::wall(),
             #[cfg(feature = "calendar")]
             Kind::CalendarWindow { .. } => Clock::wall(),
+            // The limiter may get any algorithm later.
+            Kind::Unlimited | Kind::Blocked => Clock::monotonic_from_epoch(),
             _ => Clock::monotonic(),
         }
     }
