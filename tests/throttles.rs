@@ -440,6 +440,36 @@ async fn a_change_of_policy_takes_effect_within_a_second() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn transfers_share_evenly_when_they_outnumber_the_places_in_the_queue() {
+    for capacity in [1, 10] {
+        let (limiter, _) = limiter(&format!("leaky_bucket 1000/s capacity {capacity}"));
+        let transfers = [(); 20].map(|()| transfer(limiter.clone(), Way::Write, 4096));
+        warm_up().await;
+        assert_near(
+            &moved_in(&transfers, 10).await,
+            &[500; 20],
+            10,
+            "a small capacity",
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_leaky_bucket_that_is_slowed_a_great_deal_goes_on_within_a_second_or_so() {
+    let (limiter, _) = limiter("leaky_bucket 1000000/s");
+    let transfers = [transfer(limiter.clone(), Way::Write, 65_536)];
+    sleep(MS * 2901).await;
+    limiter.set_policy(policy("leaky_bucket 100/s")).unwrap();
+    sleep(MS * 1100).await;
+    assert_near(
+        &moved_in(&transfers, 5).await,
+        &[500],
+        5,
+        "after the change",
+    );
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_plan_of_the_wrong_algorithm_is_an_error() {
     let limits = Throttle::key_with_policy(keyed("10/s"), "ada", || policy("fixed_window 10/s"));
     let error = ThrottledIo::new(sink(), limits)

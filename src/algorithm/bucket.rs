@@ -347,8 +347,13 @@ impl Algorithm for Bucket {
         } else {
             (old, self)
         };
+        let mut refill = slow.bounds.max_cost as f64;
+        if self.is_leaky {
+            // A long queue is room for callers, and no reason for a long wait.
+            refill = refill.min(rate(slow) * slow.bounds.period.0 as f64 + 0.5);
+        }
         // This is infinite for equal rates. It is only a threshold, so it need not be exact.
-        let most = slow.bounds.max_cost as f64 / (1.0 - rate(slow) / rate(fast));
+        let most = refill / (1.0 - rate(slow) / rate(fast));
         let in_permits = debt.min(old.units_in(most as u64));
         let as_time = old
             .units

@@ -43,6 +43,13 @@ impl TaskWaiter {
         }
     }
 
+    /// For a transfer. It cannot be refused, so it waits in line however long that is.
+    pub fn for_transfer(charges: &[Charge<'_>]) -> Self {
+        let mut this = Self::new(charges, Nanos::MAX);
+        this.waiter.always_joins = true;
+        this
+    }
+
     /// Fills `grants` once the charges are taken. It has left the queues when it is ready.
     pub fn poll(
         &mut self,

@@ -47,6 +47,8 @@ pub(crate) struct Waiter {
     order: SmallVec<[u32; 4]>,
     /// It is in the queues of this many of those.
     joined: usize,
+    /// It joins a queue even if that is full.
+    pub always_joins: bool,
 }
 
 /// Where a waiter stands in one queue.
@@ -82,6 +84,7 @@ impl Waiter {
             due: Nanos::MAX,
             order,
             joined: 0,
+            always_joins: false,
         }
     }
 
@@ -141,9 +144,10 @@ impl Waiter {
         let mut refusal = None;
         for position in 0..self.order.len() {
             let index = self.order[position] as usize;
-            let (charge, has_joined) = (&charges[index], position < self.joined);
+            let (charge, has_place) =
+                (&charges[index], self.always_joins || position < self.joined);
             self.joined = self.joined.max(position + 1);
-            match charge.join(self.ticket, sleeper, has_joined) {
+            match charge.join(self.ticket, sleeper, has_place) {
                 Err(denied) => return Turn::Done(Err(Refused { index, denied })),
                 Ok(Position::Behind(_)) if patience == Some(Nanos::ZERO) => {
                     let queued = Denied::new(Reason::Queued, Nanos::ZERO, Remaining::NONE);
@@ -260,7 +264,7 @@ impl Charge<'_> {
         &self,
         ticket: Ticket,
         sleeper: Sleeper<'_>,
-        has_joined: bool,
+        has_place: bool,
     ) -> Result<Position, Denied> {
         let (shared, key) = (self.handle.shared(), self.handle.key());
         let mut queues = lock(&shared.queues);
@@ -272,7 +276,7 @@ impl Charge<'_> {
             entry.waker.clone_from(sleeper.waker);
             entry.is_unanswered = false;
         } else {
-            if !has_joined {
+            if !has_place {
                 self.check_room(waiting)?;
             }
             let entry = Entry {

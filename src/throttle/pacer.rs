@@ -239,16 +239,9 @@ impl Line {
         let continues_call = |turn: &Turn| {
             now < turn.began + ONE_CALL && turn.moved + charge.cost <= quantum(policy)
         };
-        if is_leaky(policy) && !self.is_queued {
-            // The bucket is empty between any two small calls, and the next in line would get in.
-            if self.turn.as_ref().is_some_and(continues_call) {
-                return 0;
-            }
-            // Joining with one permit keeps many transfers from overflowing a small capacity. The
-            // true cost is given when it is polled at the head.
-            if self.turn.is_none() && has_waiters(&charge.handle) {
-                return 1;
-            }
+        // A leaky bucket is empty between any two small calls, and the next in line would get in.
+        if is_leaky(policy) && !self.is_queued && self.turn.as_ref().is_some_and(continues_call) {
+            return 0;
         }
         // A write that was `Pending` may be bound to more than a lowered policy grants at once.
         charge.cost.min(policy.max_cost().max(1))
@@ -267,7 +260,7 @@ impl Line {
         }
         let waiter = self
             .waiter
-            .get_or_insert_with(|| TaskWaiter::new(charges, Nanos::MAX));
+            .get_or_insert_with(|| TaskWaiter::for_transfer(charges));
         let outcome = waiter.poll(charges, grants, context);
         self.is_queued = outcome.is_pending();
         outcome
