@@ -106,6 +106,40 @@ fn a_parked_thread_passes_a_future_whose_runtime_has_stopped() {
     limiter.acquire_blocking(1).unwrap();
 }
 
+#[test]
+fn a_parked_thread_passes_stopped_futures_that_reach_the_front_while_it_sleeps() {
+    for (futures, has_thread_ahead) in [(1, true), (2, false), (40, true)] {
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_time()
+            .build()
+            .unwrap();
+        let limiter = Arc::new(Limiter::new(policy("1/h burst 1")));
+        limiter.try_acquire(1).unwrap();
+        let (passed, outcomes) = std::sync::mpsc::channel();
+        let queue_thread = || {
+            let wait = || limiter.peek(1).unwrap_err().retry_after().unwrap();
+            let (before, limiter, passed) = (wait(), limiter.clone(), passed.clone());
+            std::thread::spawn(move || passed.send(limiter.acquire_blocking(1)));
+            while wait() < before + SECOND * 1800 {
+                std::thread::yield_now();
+            }
+        };
+        if has_thread_ahead {
+            queue_thread();
+        }
+        let mut absent = Vec::from_iter((0..futures).map(|_| limiter.acquire(1)));
+        for future in &mut absent {
+            runtime.block_on(async { assert!(poll!(future).is_pending()) });
+        }
+        queue_thread();
+        limiter.set_policy(policy("1000/s burst 1")).unwrap();
+        for _ in 0..=u8::from(has_thread_ahead) {
+            let outcome = outcomes.recv_timeout(SECOND * 20).expect("it hung");
+            assert!(outcome.is_ok());
+        }
+    }
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_leaky_bucket_lets_ordinary_callers_queue() {
     let (in_a_row, clock) = limiter("leaky_bucket 1/s");

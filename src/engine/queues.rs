@@ -1,6 +1,6 @@
 //! Who is waiting on each of a limiter's limits.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
@@ -36,7 +36,9 @@ pub(crate) struct Entry {
 #[derive(Default)]
 pub(crate) struct Queue {
     waiters: BTreeMap<Ticket, Entry>,
-    /// The sum of their costs.
+    /// Those that are parked threads.
+    threads: BTreeSet<Ticket>,
+    /// The sum of all the waiters' costs.
     permits: u128,
     /// When the head has said that it will look again. Zero until it has said so.
     head_due: Nanos,
@@ -64,6 +66,24 @@ impl Queue {
         self.waiters
             .first_key_value()
             .map(|(_, entry)| entry.waker.clone())
+    }
+
+    /// The first parked thread, if a task is ahead of it. It must watch that task itself, because
+    /// the patrol's runtime may have stopped.
+    fn patrolling_thread(&self) -> Option<Waker> {
+        let first = self
+            .threads
+            .first()
+            .filter(|&&first| !self.is_head(first))?;
+        Some(self.waiters[first].waker.clone())
+    }
+
+    /// Whoever must be told when the head's turn may come sooner than they expect.
+    fn patrols(&mut self) -> impl Iterator<Item = Waker> + use<> {
+        self.patrol
+            .take()
+            .into_iter()
+            .chain(self.patrolling_thread())
     }
 
     /// When the head's turn came, if a waiter before it has let that turn pass.
@@ -105,6 +125,9 @@ impl Queues {
     pub fn join(&mut self, holds: &Holds, key: u64, ticket: Ticket, entry: Entry) {
         let queue = self.by_key.entry(key).or_default();
         queue.permits += u128::from(entry.cost);
+        if !entry.is_task {
+            queue.threads.insert(ticket);
+        }
         queue.waiters.insert(ticket, entry);
         self.publish(holds, key);
     }
@@ -116,14 +139,17 @@ impl Queues {
             return wakeups;
         };
         let was_head = queue.is_head(ticket);
+        let was_first_thread = queue.threads.first() == Some(&ticket);
+        queue.threads.remove(&ticket);
         if let Some(entry) = queue.waiters.remove(&ticket) {
             queue.permits -= u128::from(entry.cost);
             wakeups.discard.push(entry.waker);
             if was_head {
                 (queue.head_due, queue.roll_call.1) = (Nanos::ZERO, 0);
-                wakeups
-                    .wake
-                    .extend(queue.head().into_iter().chain(queue.patrol.take()));
+                wakeups.wake.extend(queue.head());
+                wakeups.wake.extend(queue.patrols());
+            } else if was_first_thread {
+                wakeups.wake.extend(queue.patrolling_thread());
             }
             self.publish(holds, key);
         }
@@ -140,12 +166,8 @@ impl Queues {
         let mut wakeups = Wakeups::default();
         if let Some(queue) = self.by_key.get_mut(&key) {
             queue.head_due = queue.head_due.min(read_clock().max(Nanos(1)));
-            let next_thread = queue.waiters.values().nth(1).filter(|entry| !entry.is_task);
             wakeups.wake.extend(queue.head());
-            wakeups
-                .wake
-                .extend(next_thread.map(|entry| entry.waker.clone()));
-            wakeups.wake.extend(queue.patrol.take());
+            wakeups.wake.extend(queue.patrols());
             self.publish(holds, key);
         }
         wakeups
@@ -160,7 +182,7 @@ impl Queues {
             .filter(|queue| queue.is_head(ticket))
         {
             if due < queue.head_due {
-                wakeups.wake.extend(queue.patrol.take());
+                wakeups.wake.extend(queue.patrols());
             }
             (queue.head_due, queue.roll_call.1) = (due, 0);
             self.publish(holds, key);
