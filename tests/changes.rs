@@ -265,7 +265,7 @@ fn a_change_of_algorithm_is_refused_and_leaves_the_old_policy_in_force() {
     limiter.set_policy(policy("10/s")).unwrap();
     let error = limiter.set_policy(policy("sliding_log 5/s")).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::IncompatiblePolicy);
-    assert!(error.to_string().contains("cannot become a sliding_log"));
+    assert!(error.to_string().contains("cannot become sliding_log"));
     assert_eq!((limiter.policy(), limiter.available()), (policy("10/s"), 1));
 }
 

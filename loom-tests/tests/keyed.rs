@@ -79,7 +79,13 @@ impl Table {
 fn race(policy: Policy, first: &'static str, threads: [&'static str; 2]) -> BTreeSet<Vec<String>> {
     // A long script has too many steps for a second preemption.
     let is_long = |script: &&str| script.len() > 3 || script.contains('!');
-    let preemptions = if threads.iter().any(is_long) { 1 } else { 2 };
+    // So do two evictions of keys that have their own policy.
+    let has_two_own = first.contains('X') && first.contains('Y');
+    let preemptions = if threads.iter().any(is_long) || has_two_own {
+        1
+    } else {
+        2
+    };
     explore(2, Some(preemptions), move |spawner| {
         let table = Table::new(policy);
         let (before, racer) = (table.run(first), table.clone());

@@ -41,8 +41,8 @@ impl Cell<'_> {
         self.update_at(|_| self.shared.clock.read(), operation)
     }
 
-    /// Moves the limit to the current default config, if it is under the one before. It reads no
-    /// clock, so a user's clock cannot leave a change half made.
+    /// Moves the limit to the current default config, if it is under the one before. While the
+    /// thread is panicking, it reads no clock.
     pub fn migrate(self) -> Option<()> {
         self.update_at(|snapshot| snapshot.default.since, |_| Step::Return(()))
     }
@@ -57,10 +57,13 @@ impl Cell<'_> {
         loop {
             let attempt = self.attempt(|snapshot| {
                 if snapshot.is_outdated() {
-                    return snapshot
-                        .at(snapshot.default.since)
-                        .migrate(snapshot.default)
-                        .map(|()| None);
+                    // The state may have been written after the change began, so the time of the
+                    // change would do only if the clock has failed.
+                    let now = match std::thread::panicking() {
+                        true => snapshot.default.since,
+                        false => self.shared.clock.read(),
+                    };
+                    return snapshot.at(now).migrate(snapshot.default).map(|()| None);
                 }
                 let snapshot = snapshot.at(read_clock(snapshot));
                 match operation(&snapshot) {

@@ -266,12 +266,12 @@ impl Configs {
     /// Makes the change to the default. `migrate_all` must then move every word to it, so that the
     /// next change finds no word that is two generations old.
     ///
-    /// `read_clock` is called once, before anything changes, so it may panic.
+    /// If a user's clock panics in `migrate_all`, that is run again, so no change is left half made.
     pub fn set(
         &self,
         change: Change,
         read_clock: impl FnOnce() -> Nanos,
-        migrate_all: impl FnOnce(),
+        migrate_all: impl Fn(),
     ) -> Result<(), Error> {
         let _turn = lock(&self.setters);
         let old = Config::clone(&self.current());
@@ -279,7 +279,7 @@ impl Configs {
         if let Some(metered) = old.metered.filter(|_| !old.accepts(policy)) {
             bail!(
                 IncompatiblePolicy,
-                "a {} cannot become a {}; keep the algorithm, or build a new limiter",
+                "the algorithm is {}, and cannot become {}; keep the algorithm, or build a new limiter",
                 metered.algorithm(),
                 policy.algorithm()
             );
@@ -308,7 +308,18 @@ impl Configs {
         // Pairs with the fence after a claim on a slot. Either the claimer sees this config, or
         // `migrate_all` sees the claim and revokes it.
         fence(SeqCst);
+        let _finish = OnPanic(&migrate_all);
         migrate_all();
         Ok(())
+    }
+}
+
+struct OnPanic<'a>(&'a dyn Fn());
+
+impl Drop for OnPanic<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.0();
+        }
     }
 }

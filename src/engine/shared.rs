@@ -78,7 +78,7 @@ impl Shared {
 
     /// Changes the default config. `migrate_all` must call [`Cell::migrate`](super::Cell::migrate)
     /// for every word.
-    pub fn change(&self, change: Change, migrate_all: impl FnOnce()) -> Result<(), Error> {
+    pub fn change(&self, change: Change, migrate_all: impl Fn()) -> Result<(), Error> {
         self.configs
             .set(change, || self.clock.read(), migrate_all)?;
         let keys: Vec<_> = lock(&self.queues).by_key.keys().copied().collect();

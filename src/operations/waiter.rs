@@ -267,13 +267,15 @@ impl Charge<'_> {
         has_place: bool,
     ) -> Result<Position, Denied> {
         let (shared, key) = (self.handle.shared(), self.handle.key());
+        // Declared before the lock so that it is dropped after it, since that runs a user's code.
+        let _old_waker;
         let mut queues = lock(&shared.queues);
         let (mut waiting, mut entry) = (0, None);
         if let Some(queue) = queues.by_key.get_mut(&key) {
             (waiting, entry) = (queue.len(), queue.entry(ticket));
         }
         if let Some(entry) = entry {
-            entry.waker.clone_from(sleeper.waker);
+            _old_waker = std::mem::replace(&mut entry.waker, sleeper.waker.clone());
             entry.is_unanswered = false;
         } else {
             if !has_place {

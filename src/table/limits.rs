@@ -19,6 +19,14 @@ const SLOTS_TO_SWEEP: u64 = 16;
 /// How many stretches of that many slots it goes through, if it finds no history at all.
 const STRETCHES_TO_SWEEP: usize = 32;
 
+/// Which keys a new one may evict.
+#[derive(Clone, Copy, PartialEq)]
+enum Victims {
+    Any,
+    /// None that is on the heap, because that could leave a floor that is not one word.
+    Plain,
+}
+
 pub(crate) struct Table {
     pub shared: Shared,
     slots: Slots,
@@ -122,7 +130,7 @@ impl Table {
         {
             return None;
         }
-        let claim = self.claim_for(key, now)?;
+        let claim = self.claim_for(key, now, Victims::Plain)?;
         // The key may have come and been evicted since the first look, so look at its floor again.
         let floor = self
             .floors
@@ -144,9 +152,9 @@ impl Table {
     }
 
     /// Claims a slot for the key, unless the key turns out to have one.
-    fn claim_for(&self, key: u64, now: Nanos) -> Option<Claim<'_>> {
+    fn claim_for(&self, key: u64, now: Nanos, victims: Victims) -> Option<Claim<'_>> {
         let is_live = |slot: Slot<'_>| self.cell(slot, key).migrate().is_some();
-        self.claim(key, now)
+        self.claim(key, now, victims)
             .filter(|claim| claim.assign(key, is_live))
     }
 
@@ -172,7 +180,7 @@ impl Table {
         {
             return Some(outcome);
         }
-        let claim = self.claim_for(key, now)?;
+        let claim = self.claim_for(key, now, Victims::Any)?;
         // The key may have come and been evicted since the first look, so look at its floor again.
         let (outcome, initial) = self.run_on_floor(key, policy, now, read_clock, operation)?;
         let Some(initial) = initial else {
@@ -207,7 +215,7 @@ impl Table {
     /// Claims the slot on the key's way whose loss hurts least: a vacant or idle one, or one whose
     /// key is no higher than its floor, or else the one that leaves its floor lowest.
     #[inline]
-    fn claim(&self, key: u64, now: Nanos) -> Option<Claim<'_>> {
+    fn claim(&self, key: u64, now: Nanos, victims: Victims) -> Option<Claim<'_>> {
         // Keys that are idle between their calls would keep taking one slot from each other, if
         // the search did not start at a random place, and now and then past the home row.
         let home = self.slots.probes(key).next()? * WIDTH;
@@ -218,7 +226,7 @@ impl Table {
             >> 58) as usize;
         let skipped = usize::from(random < WIDTH);
         let probes = self.slots.probes(key);
-        let (mut best, loaded) = (None, &mut None);
+        let (mut best, mut has_skipped, loaded) = (None, false, &mut None);
         let default = self.shared.configs.current_in(loaded);
         for row in probes.clone().skip(skipped).chain(probes.take(skipped)) {
             let slots =
@@ -235,6 +243,10 @@ impl Table {
             }
             for slot in slots {
                 let quick = dispatch!(&default.rule, algorithm => self.evict_plain(algorithm, default, slot, now));
+                if quick.is_none() && victims == Victims::Plain && slot.word.load().is_sealed() {
+                    has_skipped = true;
+                    continue;
+                }
                 match quick.unwrap_or_else(|| self.evict(slot, now, 0.0)) {
                     Ok(claim) => return Some(claim),
                     Err(harm) if best.is_none_or(|(least, _)| harm < least) => {
@@ -243,6 +255,9 @@ impl Table {
                     Err(_) => {}
                 }
             }
+        }
+        if has_skipped {
+            return None;
         }
         let claim = best.and_then(|(harm, slot)| self.evict(slot, now, harm.min(f64::MAX)).ok());
         if claim.is_none() {
