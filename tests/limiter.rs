@@ -152,6 +152,31 @@ fn a_reading_just_older_than_the_word_is_taken_again() {
 }
 
 #[test]
+fn a_reading_just_older_than_the_word_is_taken_again_after_a_lost_race() {
+    for text in ["aligned_window 9/ms", "sliding_window 9/ms"] {
+        // While the second call reads the clock, a rival opens the next window. The call loses its
+        // swap, and its next reading is still from before that window.
+        let early = MS - NANO * 100;
+        let readings = std::sync::Mutex::new(vec![MS + NANO * 100, early, MS, early, early]);
+        let shared = std::sync::Arc::new(std::sync::OnceLock::<Limiter>::new());
+        let rival = std::sync::Arc::downgrade(&shared);
+        let clock = Clock::from_fn(move || {
+            let mut readings = readings.lock().unwrap();
+            let (now, left) = (readings.pop().unwrap(), readings.len());
+            drop(readings);
+            if left == 3 {
+                let rival = rival.upgrade().unwrap();
+                rival.get().unwrap().try_acquire(1).unwrap();
+            }
+            now
+        });
+        let limiter = shared.get_or_init(|| Limiter::with_clock(policy(text), clock));
+        limiter.try_acquire(1).unwrap();
+        assert!(limiter.try_acquire(1).is_ok(), "{text}");
+    }
+}
+
+#[test]
 fn a_key_that_had_a_huge_amount_works_under_a_narrower_algorithm() {
     for text in ["fixed_window 5/ms", "sliding_window 5/ms"] {
         let (limit, time) = support::limits::Limit::manual(2, "aligned_window 4398046511103/h");

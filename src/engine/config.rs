@@ -78,14 +78,21 @@ impl Config {
         }
     }
 
-    /// Whether a clock reading that is early by `skew` passes a call about as well as a true one.
-    /// That is so for a bucket whose burst covers it, and not for a window that has just opened.
+    /// Whether a refusal for `wait` may only be due to an early clock reading, so that it counts only
+    /// once a second reading has refused on the same state.
+    ///
+    /// A CPU may read its counter while the load before it is still on its way, so a reading can be
+    /// older than the word by about a cache miss. A token bucket's burst covers that as a rule. A
+    /// window that has just opened does not.
     #[inline]
-    pub fn absorbs(&self, skew: Nanos) -> bool {
-        self.rule
-            .as_bucket()
-            .is_some_and(|bucket| !bucket.is_leaky())
-            && self.rule.bounds().refill >= skew
+    pub fn may_be_skew(&self, wait: Nanos) -> bool {
+        const SKEW: Nanos = Nanos(2000);
+        let is_token_bucket = || {
+            self.rule
+                .as_bucket()
+                .is_some_and(|bucket| !bucket.is_leaky())
+        };
+        wait < SKEW && !(is_token_bucket() && self.rule.bounds().refill >= SKEW)
     }
 
     /// The word that holds `state` for `key`.

@@ -15,10 +15,6 @@ use crate::decision::{Decision, Grant, Intent};
 use crate::policy::Policy;
 use crate::time::Nanos;
 
-/// A CPU may read its counter while the load before it is still on its way, so a clock reading can
-/// be older than the word by about a cache miss.
-const SKEW: Nanos = Nanos(2000);
-
 /// Why a try at the usual decision gave no answer. It took nothing.
 #[derive(Clone, Copy)]
 pub(crate) enum Miss {
@@ -278,7 +274,7 @@ impl<'a> Call<'a> {
         dispatch!(&self.config().rule, algorithm => {
             let verdict = algorithm.decide(state, history, now, self.request);
             let miss = match self.next(algorithm, seen, verdict.0) {
-                _ if matches!(verdict.0, Verdict::Wait(wait) if wait < SKEW && !self.config().absorbs(SKEW)) => Miss::Stale,
+                _ if matches!(verdict.0, Verdict::Wait(wait) if self.config().may_be_skew(wait)) => Miss::Stale,
                 Next::Swap(next, _) => match self.word().compare_and_swap(seen, next) {
                     Ok(()) => return self.answer(Judgement { state, now, verdict }),
                     Err(_) => Miss::Lost(now),
@@ -303,6 +299,7 @@ impl<'a> Call<'a> {
             now: Nanos::ZERO,
             verdict: (Verdict::Free, Remaining::NONE),
         };
+        let mut doubted = None;
         dispatch!(&self.config().rule, algorithm => {
             let is_decided = self.word().update(self.word().load(), #[inline(always)] |seen| {
                 if !self.is_plain(seen) {
@@ -317,6 +314,7 @@ impl<'a> Call<'a> {
                     Verdict::Book { delay: Nanos::ZERO, .. } => last_reading = Some(now),
                     // An old reading may admit, but only a fresh one may delay or refuse.
                     _ if old_reading.is_some() => return Next::Reload,
+                    Verdict::Wait(wait) if self.config().may_be_skew(wait) && doubted.replace(state) != Some(state) => return Next::Reload,
                     _ => {}
                 }
                 self.next(algorithm, seen, last.verdict.0)

@@ -296,10 +296,17 @@ fn decide_any(
     } else {
         intent
     };
+    let mut doubted = None;
     handle.update_under_policy(moves_key, |snapshot| {
         let policy = handle.policy_at(snapshot);
         if !snapshot.is_held() {
-            return conclude(snapshot, policy, request, intent);
+            let step = conclude(snapshot, policy, request, intent);
+            let is_doubtful = matches!(&step, Step::Return(Err(denied))
+                if denied.retry_after().is_some_and(|wait| snapshot.config.may_be_skew(wait.into())));
+            if is_doubtful && doubted.replace(snapshot.state) != Some(snapshot.state) {
+                return Step::Retry;
+            }
+            return step;
         }
         let hold = snapshot.shared.holds.get(snapshot.key);
         if drop_finished_hold(snapshot, hold) {
