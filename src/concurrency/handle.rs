@@ -83,7 +83,7 @@ impl<'a> ConcurrencyHandle<'a> {
     ///
     /// # Errors
     ///
-    /// As there.
+    /// The same as for [`ConcurrencyLimiter::try_acquire`](crate::ConcurrencyLimiter::try_acquire).
     #[inline]
     pub fn try_acquire(self) -> Result<Permit, Denied> {
         let admit = move |count: Count| {
@@ -112,7 +112,7 @@ impl<'a> ConcurrencyHandle<'a> {
     ///
     /// # Errors
     ///
-    /// As there.
+    /// The same as for [`ConcurrencyLimiter::acquire_within`](crate::ConcurrencyLimiter::acquire_within).
     #[cfg(feature = "tokio")]
     pub async fn acquire_within(self, max_wait: Duration) -> Result<Permit, Denied> {
         let mut waiter = match self.try_acquire() {
@@ -133,7 +133,7 @@ impl<'a> ConcurrencyHandle<'a> {
     ///
     /// # Errors
     ///
-    /// As there.
+    /// The same as for [`ConcurrencyLimiter::acquire_blocking_within`](crate::ConcurrencyLimiter::acquire_blocking_within).
     pub fn acquire_blocking_within(self, max_wait: Duration) -> Result<Permit, Denied> {
         let mut waiter = match self.try_acquire() {
             Err(_) if !max_wait.is_zero() => self.join(),

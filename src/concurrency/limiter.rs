@@ -52,7 +52,7 @@ impl<K: ?Sized, S> ConcurrencyLimiter<K, S> {
     ///
     /// # Errors
     ///
-    /// As there.
+    /// The same as for [`new`](Self::new).
     pub fn with_hasher(limit: u32, capacity: usize, hasher: S) -> Result<Self, Error> {
         let limit = checked(limit)?;
         Ok(Self {

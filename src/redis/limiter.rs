@@ -62,7 +62,7 @@ impl RedisLimiter {
     ///
     /// # Errors
     ///
-    /// As there.
+    /// The same as for [`connect`](Self::connect).
     pub async fn with_connection(
         connection: impl ConnectionLike + Clone + Send + Sync + 'static,
         name: &str,

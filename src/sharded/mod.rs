@@ -134,7 +134,7 @@ impl ShardedLimiter {
     ///
     /// # Errors
     ///
-    /// As there.
+    /// The same as for [`Limiter::set_policy`].
     pub fn set_policy(&self, policy: Policy) -> Result<(), Error> {
         if policy != self.policy() {
             self.central.set_policy(policy)?;
