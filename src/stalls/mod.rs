@@ -234,7 +234,9 @@ impl Run {
             let start = self.under_way.borrow().last().unwrap().last_reading + grant.delay();
             let number = self.ledgers.borrow_mut()[key].record(start, cost);
             self.note(format_args!("{key}.{number} took {cost} at {start:?}"));
-            assert!(start >= paused_until, "a call passed during a pause");
+            // A call may read the clock in a pause, and stall until the pause is over and forgotten.
+            let goes_ahead = start.max(NOW.get());
+            assert!(goes_ahead >= paused_until, "a call passed during a pause");
             self.grants.borrow_mut().push((key, number, grant));
         }
     }

@@ -19,7 +19,7 @@ const SLOTS_TO_SWEEP: u64 = 16;
 /// How many stretches of that many slots it goes through, if it finds no history at all.
 const STRETCHES_TO_SWEEP: usize = 32;
 
-/// Which keys a new one may evict.
+/// Which keys a new one may evict when that raises a floor.
 #[derive(Clone, Copy, PartialEq)]
 enum Victims {
     Any,
@@ -226,7 +226,7 @@ impl Table {
             >> 58) as usize;
         let skipped = usize::from(random < WIDTH);
         let probes = self.slots.probes(key);
-        let (mut best, mut has_skipped, loaded) = (None, false, &mut None);
+        let (mut best, loaded) = (None, &mut None);
         let default = self.shared.configs.current_in(loaded);
         for row in probes.clone().skip(skipped).chain(probes.take(skipped)) {
             let slots =
@@ -243,10 +243,6 @@ impl Table {
             }
             for slot in slots {
                 let quick = dispatch!(&default.rule, algorithm => self.evict_plain(algorithm, default, slot, now));
-                if quick.is_none() && victims == Victims::Plain && slot.word.load().is_sealed() {
-                    has_skipped = true;
-                    continue;
-                }
                 match quick.unwrap_or_else(|| self.evict(slot, now, 0.0)) {
                     Ok(claim) => return Some(claim),
                     Err(harm) if best.is_none_or(|(least, _)| harm < least) => {
@@ -256,7 +252,7 @@ impl Table {
                 }
             }
         }
-        if has_skipped {
+        if victims == Victims::Plain && best.is_some_and(|(_, slot)| slot.word.load().is_sealed()) {
             return None;
         }
         let claim = best.and_then(|(harm, slot)| self.evict(slot, now, harm.min(f64::MAX)).ok());
