@@ -70,6 +70,20 @@ impl Rule {
         self.downcast()
     }
 
+    #[inline]
+    pub fn is_bucket(&self) -> bool {
+        self.as_bucket().is_some()
+    }
+
+    #[inline]
+    pub fn is_token_bucket(&self) -> bool {
+        self.as_bucket().is_some_and(|bucket| !bucket.is_leaky())
+    }
+
+    pub fn is_leaky_bucket(&self) -> bool {
+        self.as_bucket().is_some_and(Bucket::is_leaky)
+    }
+
     pub fn left_on_eviction(
         &self,
         usage: Usage,
@@ -134,7 +148,7 @@ impl Rule {
 
     /// Whether the state has counts, whose width follows the largest amount.
     pub fn has_counts(&self) -> bool {
-        self.as_bucket().is_none() && !self.has_history()
+        !self.is_bucket() && !self.has_history()
     }
 
     /// The largest count that a rule of this algorithm can be built for.

@@ -87,12 +87,7 @@ impl Config {
     #[inline]
     pub fn may_be_skew(&self, wait: Nanos) -> bool {
         const SKEW: Nanos = Nanos(2000);
-        let is_token_bucket = || {
-            self.rule
-                .as_bucket()
-                .is_some_and(|bucket| !bucket.is_leaky())
-        };
-        wait < SKEW && !(is_token_bucket() && self.rule.bounds().refill >= SKEW)
+        wait < SKEW && !(self.rule.is_token_bucket() && self.rule.bounds().refill >= SKEW)
     }
 
     /// The word that holds `state` for `key`.

@@ -42,8 +42,10 @@ pub(crate) struct Queue {
     permits: u128,
     /// When the head has said that it will look again. Zero until it has said so.
     head_due: Nanos,
-    /// When those at the front were last woken for an answer, and how many.
-    roll_call: (Nanos, usize),
+    /// When those at the front were last woken for an answer.
+    called_at: Nanos,
+    /// How many were woken then.
+    called: usize,
     /// The waiter that has started a task to call [`Queues::patrol`] for this queue.
     pub patrolled_for: Option<Ticket>,
     /// That task, while it sleeps for so long that it must be told of a new head.
@@ -88,7 +90,7 @@ impl Queue {
 
     /// When the head's turn came, if a waiter before it has let that turn pass.
     pub fn missed_turn(&self) -> Option<Nanos> {
-        (self.roll_call.1 > 1 && self.head_due > Nanos::ZERO).then_some(self.head_due)
+        (self.called > 1 && self.head_due > Nanos::ZERO).then_some(self.head_due)
     }
 
     pub fn entry(&mut self, ticket: Ticket) -> Option<&mut Entry> {
@@ -145,7 +147,7 @@ impl Queues {
             queue.permits -= u128::from(entry.cost);
             wakeups.discard.push(entry.waker);
             if was_head {
-                (queue.head_due, queue.roll_call.1) = (Nanos::ZERO, 0);
+                (queue.head_due, queue.called) = (Nanos::ZERO, 0);
                 wakeups.wake.extend(queue.head());
                 wakeups.wake.extend(queue.patrols());
             } else if was_first_thread {
@@ -184,7 +186,7 @@ impl Queues {
             if due < queue.head_due {
                 wakeups.wake.extend(queue.patrols());
             }
-            (queue.head_due, queue.roll_call.1) = (due, 0);
+            (queue.head_due, queue.called) = (due, 0);
             self.publish(holds, key);
         }
         wakeups
@@ -200,7 +202,7 @@ impl Queues {
         let Some(queue) = self.by_key.get_mut(&key) else {
             return (None, wakeups);
         };
-        let (called_at, called) = queue.roll_call;
+        let (called_at, called) = (queue.called_at, queue.called);
         let next_look = match queue.waiters.first_key_value() {
             Some((_, head)) if head.is_unanswered => called_at + GRACE,
             Some((_, head)) if head.is_task => queue.head_due,
@@ -223,7 +225,7 @@ impl Queues {
         } else {
             called.max(1).saturating_mul(FAN_OUT)
         };
-        queue.roll_call = (now, count);
+        (queue.called_at, queue.called) = (now, count);
         for entry in queue.waiters.values_mut().take(count) {
             entry.is_unanswered = entry.is_task;
             wakeups.wake.push(entry.waker.clone());

@@ -39,11 +39,7 @@ impl Handle<'_> {
     }
 
     pub(crate) fn lower(snapshot: &Snapshot<'_>, remaining: u64) -> Step<()> {
-        let is_leaky = snapshot
-            .rule()
-            .as_bucket()
-            .is_some_and(|bucket| bucket.is_leaky());
-        if is_leaky || snapshot.config.metered.is_none() {
+        if snapshot.rule().is_leaky_bucket() || snapshot.config.metered.is_none() {
             return Step::Return(());
         }
         let excess = snapshot.remaining().permits.saturating_sub(remaining);
@@ -58,11 +54,7 @@ impl Handle<'_> {
             Nanos::ZERO => Step::Return(None),
             busy_for => snapshot.edit(|usage| {
                 *usage = Usage::default();
-                Some((
-                    snapshot.now,
-                    busy_for,
-                    snapshot.rule().as_bucket().is_some(),
-                ))
+                Some((snapshot.now, busy_for, snapshot.rule().is_bucket()))
             }),
         });
         if let Some((now, busy_for, is_bucket)) = emptied {

@@ -159,11 +159,7 @@ pub(super) fn decide_held(
     }
     // A token bucket's state now has the pause in it, so it books at the real time, and knows a
     // booking for the end of the pause to be a reservation.
-    let is_token_bucket = is_metered
-        && snapshot
-            .rule()
-            .as_bucket()
-            .is_some_and(|bucket| !bucket.is_leaky());
+    let is_token_bucket = is_metered && snapshot.rule().is_token_bucket();
     let at = if is_token_bucket {
         later.at(snapshot.now)
     } else {

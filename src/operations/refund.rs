@@ -52,7 +52,7 @@ impl Handle<'_> {
 
     #[inline(never)]
     fn give_back(&self, grant: &Grant, amount: u64) {
-        let may_be_bucket = self.shared().configs.current().rule.as_bucket().is_some();
+        let may_be_bucket = self.shared().configs.current().rule.is_bucket();
         let add_back = |snapshot: &Snapshot<'_>| {
             // A pause that is over must not take these permits for a burst saved up during it.
             if snapshot.is_held()
@@ -100,7 +100,7 @@ impl Handle<'_> {
                 epoch_when_asked: snapshot.shared.refunds.epoch().wrapping_add(1),
                 gaps: 0,
             };
-            let is_void = snapshot.rule().as_bucket().is_none()
+            let is_void = !snapshot.rule().is_bucket()
                 && records.was_reset(key, receipt.epoch(), refund.end <= now);
             let remaining = snapshot.remaining();
             if is_void || remaining.is_idle() {
@@ -123,7 +123,7 @@ impl Handle<'_> {
                     apply_all(snapshot, usage, &mut open);
                     open
                 });
-                let is_bucket = snapshot.rule().as_bucket().is_some();
+                let is_bucket = snapshot.rule().is_bucket();
                 Some((refund, open, now, expires, is_bucket, snapshot.is_held()))
             })
         });
@@ -140,10 +140,9 @@ impl Handle<'_> {
         }
         match open {
             Some(open) if open.is_empty() => {
-                _ = records
-                    .by_key
-                    .get_mut(&key)
-                    .map(|record| record.open = open)
+                if let Some(record) = records.by_key.get_mut(&key) {
+                    record.open = open;
+                }
             }
             Some(open) => records.keep(key, now, expires).open = open,
             None => insert(
@@ -218,7 +217,7 @@ fn apply_all(snapshot: &Snapshot<'_>, usage: &mut Usage, open: &mut Open) {
         // Few refunds leave gaps, so a copy of those keeps a pass linear.
         let with_gaps = |open: &Open| -> Open {
             let has_gap = |(refund, _): &&(Refund, _)| refund.returned > 0 && refund.is_open;
-            let is_bucket = snapshot.rule().as_bucket().is_some();
+            let is_bucket = snapshot.rule().is_bucket();
             let open = if is_bucket { &open[..] } else { &[] };
             open.iter().filter(has_gap).copied().collect()
         };

@@ -235,7 +235,7 @@ impl Charge<'_> {
             };
             let (now, mut at) = (snapshot.now, snapshot.now);
             let due = late.map(|late| now.since(late)).or(last_charged);
-            if let Some(due) = due.filter(|_| snapshot.rule().as_bucket().is_some()) {
+            if let Some(due) = due.filter(|_| snapshot.rule().is_bucket()) {
                 let earliest = due.max(now.since(CATCH_UP)).max(hold.paused_until);
                 let wait = wait_for(&resumed(&snapshot.at(earliest), hold, self.cost), request);
                 at = now.min(earliest + wait);
