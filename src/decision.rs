@@ -169,6 +169,8 @@ pub enum Reason {
     /// A [`ConcurrencyLimiter`](crate::ConcurrencyLimiter) has no room for the key until another
     /// key's calls have all ended.
     TooManyKeys,
+    /// The Redis server did not answer, and the call is one that only it may decide.
+    Unreachable,
 }
 
 /// A refusal. It took nothing.
@@ -285,6 +287,7 @@ impl fmt::Display for Denied {
             }
             Reason::TooManyInFlight => "too many calls are in flight",
             Reason::TooManyKeys => "too many keys have calls in flight; raise the capacity",
+            Reason::Unreachable => "the rate limit's Redis server was not reached",
         })?;
         match self.retry_after() {
             Some(wait) => write!(f, "; retry after {wait:?}"),

@@ -13,6 +13,10 @@ use crate::operations::{Charge, Handle, Place};
 use crate::policy::Policy;
 use crate::table::{RandomKeyState, Table, fingerprint};
 
+/// The capacity of the limiters that this crate builds for its users.
+#[cfg(any(feature = "redis", feature = "tower"))]
+pub(crate) const DEFAULT_CAPACITY: usize = 100_000;
+
 /// A limit for each key, such as a user or an address, in a table of fixed size.
 ///
 /// Each method that takes a key is [`Limiter`](crate::Limiter)'s of that name, for that key.
@@ -64,10 +68,9 @@ impl<K: ?Sized> KeyedLimiter<K> {
         })
     }
 
-    /// With room for 100,000 keys.
-    #[cfg(any(feature = "redis", feature = "tower"))]
+    #[cfg(feature = "tower")]
     pub(crate) fn with_default_capacity(policy: Policy) -> Self {
-        Self::new(policy, 100_000).expect("3.2 MB can be allocated")
+        Self::new(policy, DEFAULT_CAPACITY).expect("3.2 MB can be allocated")
     }
 
     /// Swaps the default, [`RandomKeyState`], for another hasher. Call it before any key is used:

@@ -44,7 +44,7 @@ impl Subject for RedisLimiter {
     }
 
     fn available(&self) -> u64 {
-        run(self.available("key"))
+        run(self.available("key")).unwrap()
     }
 }
 
@@ -72,6 +72,7 @@ fn the_script_gets_the_models_answers_to_the_microsecond() {
             in_whole_range(rng)
         };
         let is_coarse = model.shape == Shape::Log && model.amount > 10_000;
+        let is_whole = model.period.as_nanos() % 1000 == 0 && model.amount <= 1 << 50;
         let (time, text) = (ManualClock::new(), model.text());
         let limiter = match run(RedisLimiter::connect(
             &server.url(),
@@ -79,11 +80,11 @@ fn the_script_gets_the_models_answers_to_the_microsecond() {
             policy(&text),
             1,
         )) {
-            Ok(limiter) if !is_coarse && model.period <= DAY => {
+            Ok(limiter) if !is_coarse && model.period <= DAY && is_whole => {
                 limiter.with_deadline(SECOND * 4).with_clock(time.clock())
             }
             outcome => {
-                assert!(seed % 2 == 1, "{text}: {outcome:?}");
+                assert!(seed % 2 == 1 && outcome.is_ok(), "{text}: {outcome:?}");
                 continue;
             }
         };
@@ -131,8 +132,8 @@ fn a_large_log_shares_entries_and_holds_a_thousandth_longer_at_most() {
         );
     }
     assert_eq!(
-        server.run::<u64>(&["LLEN", "tickgate:1:{log:key}:sliding_log_20000/s"]),
-        10
+        server.run::<u64>(&["STRLEN", "tickgate:2:{log:key}"]),
+        9 * 24 + 147
     );
 }
 
@@ -146,10 +147,6 @@ fn what_cannot_work_is_refused_at_connect() {
             .unwrap_err()
             .to_string()
     };
-    assert!(error(&url, "sliding_window 1000000/day", 1).contains("more digits"));
-    assert!(error(&url, "1/1000001ns", 1).contains("microseconds"));
-    #[cfg(feature = "calendar")]
-    assert!(error(&url, "calendar_window 9/month", 1).contains("`aligned_window 9/31days`"));
     assert!(error(&url, "1/s", 0).contains("zero instances"));
     assert!(
         connect(&url, "x", "fixed_window 1/s", 1)
@@ -177,10 +174,10 @@ fn every_key_expires_once_it_is_as_new() {
         let reset = run(connect(&server.url(), "ttl", &text, 1).try_acquire("key", 2))
             .unwrap()
             .reset_after();
-        let keys: Vec<String> = server.run(&["KEYS", "*"]);
+        let keys: Vec<String> = server.run(&["KEYS", "*{*"]);
         let life = Duration::from_millis(server.run(&["PTTL", &keys[0]]));
         assert!(
-            keys.len() == 1 && life <= reset + MS * 2 && life + SECOND * 5 > reset,
+            keys.len() == 1 && life <= reset + SECOND + MS * 2 && life + SECOND * 5 > reset,
             "{text}: {life:?}"
         );
         server.run::<()>(&["FLUSHALL"]);
@@ -208,6 +205,7 @@ fn format_1_is_read_as_documented() {
         ("sliding_window 10/min", &[60e6, 4.0, 3.0], 5),
         ("sliding_log 10/min", &[100e6, 7.0, 9.0], 8),
     ] {
+        server.run::<()>(&["FLUSHALL"]);
         let key = format!("tickgate:1:{{a%3Ab:%7Bc%7D}}:{}", text.replace(' ', "_"));
         let mut command = redis::cmd(if text.contains("log") { "RPUSH" } else { "SET" });
         command
@@ -219,7 +217,7 @@ fn format_1_is_read_as_documented() {
             run(connect(&server.url(), "a:b", text, 1)
                 .with_clock(time.clock())
                 .available("{c}")),
-            available,
+            Ok(available),
             "{text}"
         );
     }
@@ -227,7 +225,7 @@ fn format_1_is_read_as_documented() {
 
 #[test]
 #[ignore = "needs redis-server"]
-fn names_keys_and_policies_never_collide() {
+fn names_and_keys_never_collide() {
     let server = Server::new();
     let pairs = [
         ("a", "b:c"),
@@ -239,14 +237,9 @@ fn names_keys_and_policies_never_collide() {
         ("é", ""),
     ];
     for expected in [1, 0] {
-        for text in ["1/h burst 1", "2/h burst 1", "sliding_log 1/h"] {
-            for (name, key) in pairs {
-                assert_eq!(
-                    passes(&connect(&server.url(), name, text, 1), key, 2),
-                    expected,
-                    "{name:?} {key:?} {text}"
-                );
-            }
+        for (name, key) in pairs {
+            let limiter = connect(&server.url(), name, "1/h burst 1", 1);
+            assert_eq!(passes(&limiter, key, 2), expected, "{name:?} {key:?}");
         }
     }
 }
@@ -275,12 +268,12 @@ fn a_killed_or_paused_server_leaves_each_instance_its_share_until_it_is_back() {
             .is_some()
     );
     server.start();
-    eventually("recovery", || run(share.available("killed")) == 20);
+    eventually("recovery", || run(share.available("killed")) == Ok(20));
 
     let share = share.with_deadline(MS * 50);
     server.run::<()>(&["CLIENT", "PAUSE", "2000"]);
     assert_eq!(passes(&share, "paused", 30), 5);
-    eventually("recovery", || run(share.available("other")) == 20);
+    eventually("recovery", || run(share.available("other")) == Ok(20));
 }
 
 /// Sends each command twice, as a client does that lost the first reply.
@@ -346,7 +339,7 @@ fn a_cluster_spreads_the_keys_and_keeps_each_limit() {
     for text in ["token_bucket 2/h", "sliding_log 2/h"] {
         let limiter = run(RedisLimiter::with_connection(
             connection.clone(),
-            "{}x}",
+            &format!("{{}}x}}{text}"),
             policy(text),
             1,
         ))
@@ -361,7 +354,7 @@ fn a_cluster_spreads_the_keys_and_keeps_each_limit() {
     assert!(
         nodes
             .iter()
-            .all(|node| node.run::<Vec<String>>(&["KEYS", "*/h*"]).len() > 10)
+            .all(|node| node.run::<Vec<String>>(&["KEYS", "*{*"]).len() > 10)
     );
 }
 

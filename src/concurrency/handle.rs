@@ -15,7 +15,7 @@ use crate::operations::thread_waker;
 use crate::sync::{park_timeout, thread};
 use crate::time::Nanos;
 
-pub(super) fn checked(limit: u32) -> Result<u32, Error> {
+pub(crate) fn checked(limit: u32) -> Result<u32, Error> {
     if limit == 0 {
         bail!(
             InvalidSetting,

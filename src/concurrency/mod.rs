@@ -7,5 +7,7 @@ mod permit;
 mod queues;
 
 pub use handle::ConcurrencyHandle;
+#[cfg(feature = "redis")]
+pub(crate) use handle::checked;
 pub use limiter::ConcurrencyLimiter;
 pub use permit::Permit;

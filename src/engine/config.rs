@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, SeqCst};
 
 use super::word::{Mask, Packed};
 use crate::algorithm::{PeriodChange, Rule, State, Usage};
-use crate::error::{Error, bail};
+use crate::error::Error;
 use crate::policy::Policy;
 use crate::sync::{ArcSwapOption, AtomicU64, LazyArray, Loaded, Mutex, fence, lock};
 use crate::time::Nanos;
@@ -63,10 +63,7 @@ impl Config {
 
     /// Whether a limit under this config may change to `policy`.
     pub fn accepts(&self, policy: Policy) -> bool {
-        policy.rate().is_none()
-            || self
-                .metered
-                .is_none_or(|own| own.algorithm() == policy.algorithm())
+        self.metered.is_none_or(|own| own.may_change_to(policy))
     }
 
     /// Whether this config's rule answers a call under `own`, or under `default` if there is none.
@@ -278,14 +275,7 @@ impl Configs {
         let _turn = lock(&self.setters);
         let old = Config::clone(&self.current());
         let (Change::Policy(policy) | Change::RoomFor(policy, _)) = change;
-        if let Some(metered) = old.metered.filter(|_| !old.accepts(policy)) {
-            bail!(
-                IncompatiblePolicy,
-                "the algorithm is {}, and cannot become {}; keep the algorithm, or build a new limiter",
-                metered.algorithm(),
-                policy.algorithm()
-            );
-        }
+        old.metered.unwrap_or(policy).check_change_to(policy)?;
         let mut next = match change {
             Change::Policy(_) => Config::new(policy, old.metered, old.widest),
             Change::RoomFor(_, count) => Config::new(

@@ -51,7 +51,7 @@ pub(super) struct LimitCharge<K> {
 pub(super) struct Charges {
     local: Few<LimitCharge<u64>>,
     /// Always empty without the feature `redis`.
-    remote: Vec<LimitCharge<String>>,
+    remote: Vec<LimitCharge<Vec<u8>>>,
 }
 
 /// Why a request does not simply go on.
@@ -221,7 +221,7 @@ impl Settings {
     #[cfg(feature = "redis")]
     async fn ask_redis(
         &self,
-        charges: &[LimitCharge<String>],
+        charges: &[LimitCharge<Vec<u8>>],
         max_wait: Duration,
     ) -> Result<Vec<Grant>, (usize, Denied)> {
         let mut grants = Vec::with_capacity(charges.len());

@@ -90,9 +90,11 @@ pub(super) struct Remote {
 
 #[cfg(feature = "redis")]
 impl Remote {
-    pub fn key(&self, request: &Head<'_>, client: Option<Client>) -> Result<String, NoKey> {
-        let own = (self.key)(request).map(|key| format!("key {key}"));
-        own.or_else(|| Some(format!("client {}", client?.address())))
+    pub fn key(&self, request: &Head<'_>, client: Option<Client>) -> Result<Vec<u8>, NoKey> {
+        let address = || Some(client?.address().to_string().into_bytes());
+        (self.key)(request)
+            .map(String::into_bytes)
+            .or_else(address)
             .ok_or(NoKey::Missing)
     }
 }

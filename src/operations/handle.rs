@@ -187,7 +187,7 @@ impl<'a> Handle<'a> {
 
     /// As [`Self::update_under_policy`] if the handle names a policy, and otherwise as
     /// [`Self::update`], which leaves a key under the policy that it has.
-    pub(super) fn adjust<T>(&self, operation: impl FnMut(&Snapshot<'_>) -> Step<T>) -> T {
+    pub(crate) fn adjust<T>(&self, operation: impl FnMut(&Snapshot<'_>) -> Step<T>) -> T {
         match (self.policy, self.place) {
             (Some(_), _) => self.update_under_policy(Intent::Take, operation),
             (None, Place::Key(table, key)) => {

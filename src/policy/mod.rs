@@ -269,6 +269,26 @@ impl Policy {
         }
     }
 
+    /// Whether a limit whose last policy with a rate was this one can take `next`.
+    #[inline]
+    pub(crate) fn may_change_to(self, next: Self) -> bool {
+        self.rate().is_none()
+            || next.rate().is_none()
+            || std::mem::discriminant(&self.0) == std::mem::discriminant(&next.0)
+    }
+
+    pub(crate) fn check_change_to(self, next: Self) -> Result<(), Error> {
+        if !self.may_change_to(next) {
+            bail!(
+                IncompatiblePolicy,
+                "the algorithm is {}, and cannot become {}; keep the algorithm, or build a new limiter",
+                self.algorithm(),
+                next.algorithm()
+            );
+        }
+        Ok(())
+    }
+
     /// The largest amount that this algorithm's state can count.
     pub(crate) fn largest_amount(self) -> u64 {
         match self.0 {

@@ -4,8 +4,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use tokio::sync::Mutex;
 
+use super::connection::RedisConnection;
 use super::limiter::RedisLimiter;
-use super::server::Ask;
+use super::script::Code;
 use crate::algorithm::{Remaining, Request};
 use crate::clock::Clock;
 use crate::decision::{Denied, Grant, Reason};
@@ -39,23 +40,24 @@ struct Lease {
 }
 
 impl RedisLimiter {
-    /// Turns this into a limiter that leases. Every instance must do so, with the same count.
+    /// Turns this into a limiter that leases. Every instance must do so.
     ///
     /// # Errors
     ///
     /// If the policy is not a token bucket.
-    pub fn leased(mut self) -> Result<LeasedLimiter, Error> {
-        let Kind::TokenBucket { rate, burst } = self.policy.0 else {
+    pub fn leased(self) -> Result<LeasedLimiter, Error> {
+        let Kind::TokenBucket { rate, burst } = self.policy().0 else {
             bail!(
                 IncompatiblePolicy,
                 "only a token_bucket can be leased, not {}; use the exact limiter",
-                self.policy
+                self.policy()
             );
         };
-        let (policy, size) = (self.policy, burst / POOL_SHARE / u64::from(self.instances));
-        self.policy = Policy::token_bucket(rate, burst - size * u64::from(self.instances))?;
+        let (policy, instances) = (self.policy(), u64::from(self.0.client.instances));
+        let size = burst / POOL_SHARE / instances;
+        self.set_policy(Policy::token_bucket(rate, burst - size * instances)?)?;
         Ok(LeasedLimiter(Arc::new(Lease {
-            central: self.reprogram(None)?,
+            central: self,
             policy,
             rate,
             size,
@@ -93,7 +95,7 @@ impl LeasedLimiter {
             if let Some(wait) = lease.dry_for() {
                 let left = lease.left.load(Relaxed);
                 let wait = wait.max(lease.rate.time_for(cost.saturating_sub(left)));
-                let reason = if cost <= lease.central.policy.max_cost() {
+                let reason = if cost <= lease.central.policy().max_cost() {
                     Reason::Spent
                 } else {
                     Reason::CostTooLarge
@@ -109,7 +111,7 @@ impl LeasedLimiter {
     fn fetch_ahead(&self) {
         if let Ok(turn) = self.0.fetching.clone().try_lock_owned()
             && self.0.dry_for().is_none()
-            && !self.0.central.fallback.is_down()
+            && self.0.central.connection().is_connected()
         {
             let lease = self.0.clone();
             tokio::spawn(async move { drop((lease.fetch().await, turn)) });
@@ -119,6 +121,11 @@ impl LeasedLimiter {
     /// The policy in force.
     pub fn policy(&self) -> Policy {
         self.0.policy
+    }
+
+    /// As [`RedisLimiter::connection`].
+    pub fn connection(&self) -> &RedisConnection {
+        self.0.central.connection()
     }
 
     /// As [`RedisLimiter::outage_calls`].
@@ -141,7 +148,8 @@ impl Lease {
         let _turn = self.fetching.lock().await;
         let is_settled =
             self.left.load(Relaxed) >= cost || self.dry_for().is_some() || self.fetch().await;
-        (!is_settled).then(|| self.central.fallback.decide(b"", Request::now(cost)))
+        let whole = self.central.key("").with_policy(self.policy);
+        (!is_settled).then(|| whole.decide_in_outage(Code::Take, Request::now(cost)))
     }
 
     /// Tells whether the server answered.
@@ -150,10 +158,14 @@ impl Lease {
         if wanted == 0 {
             return true;
         }
-        let Some(decision) = self.central.ask(b"", Ask::UpTo(wanted)).await else {
+        let bucket = self.central.key("");
+        let Ok(fetched) = bucket
+            .ask(bucket.operation(Code::TakeUpTo, wanted, 0), false)
+            .await
+        else {
             return false;
         };
-        let got = decision.map_or(0, |grant| grant.cost());
+        let got = fetched.reply.cost;
         self.left.fetch_add(got, Relaxed);
         if got < wanted {
             let rest = self

@@ -10,11 +10,29 @@
 //! # }
 //! ```
 
+mod client;
+mod concurrency;
+mod connection;
+mod handle;
+mod health;
 mod leased;
+mod limit;
 mod limiter;
+mod memory;
+mod migration;
 mod outage;
-mod server;
+mod queue;
+mod script;
+mod session;
+mod several;
+mod terms;
+mod turns;
+mod waiting;
 
+pub use client::Outage;
+pub use concurrency::{RedisConcurrencyHandle, RedisConcurrencyLimiter, RedisPermit};
+pub use connection::RedisConnection;
+pub use handle::RedisHandle;
 pub use leased::LeasedLimiter;
 pub use limiter::RedisLimiter;
-pub use outage::Outage;
+pub use several::{RedisAll, RedisCharge, all};

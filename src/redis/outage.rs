@@ -1,110 +1,111 @@
-//! What an instance does without its server.
+//! An instance's share of a limit, which it enforces while the server is away.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::OnceLock;
 
-use crate::algorithm::Request;
-use crate::clock::Clock;
-use crate::decision::{Decision, Denied, Reason};
-use crate::error::Error;
-use crate::keyed::KeyedLimiter;
+use super::client::Client;
+use super::memory::{self, LastAnswer};
+use super::script::Status;
+use crate::algorithm::{Request, Spent};
+use crate::decision::{Decision, Grant};
+use crate::engine::Step;
+use crate::keyed::{DEFAULT_CAPACITY, KeyedLimiter};
+use crate::operations::Handle;
 use crate::policy::{Kind, Policy, Rate};
 use crate::time::Nanos;
 
-/// How often one call tries a server that has failed.
-const PROBE_EVERY: Nanos = Nanos::MILLISECOND.times(250);
+/// It takes no memory until the first outage.
+#[derive(Default)]
+pub(super) struct Shares(OnceLock<KeyedLimiter<u64>>);
 
-/// How an instance answers while the server is down or slow.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Outage {
-    /// By its share of the policy, enforced locally.
-    #[default]
-    Share,
-    /// It admits everything.
-    Open,
-    /// It refuses everything.
-    Closed,
-}
-
-pub(super) struct Fallback {
-    local: KeyedLimiter<[u8]>,
-    clock: Clock,
-    /// Zero while the server answers. Like the count, it orders nothing.
-    next_probe: AtomicU64,
-    pub calls: AtomicU64,
-}
-
-impl Fallback {
-    pub fn new(outage: Outage, policy: Policy, instances: u32) -> Result<Self, Error> {
-        let local = match outage {
-            Outage::Share => share(policy, instances)?,
-            Outage::Open => Policy::unlimited(),
-            Outage::Closed => Policy::blocked(),
-        };
-        Ok(Self {
-            local: KeyedLimiter::with_default_capacity(local),
-            clock: Clock::monotonic(),
-            next_probe: AtomicU64::new(0),
-            calls: AtomicU64::new(0),
-        })
-    }
-
-    /// After a failure, says yes to one caller now and then, so that the rest need not time out.
-    pub fn may_ask_server(&self) -> bool {
-        let probe = |due| {
-            let now = self.clock.read();
-            (now.0 >= due).then_some((now + PROBE_EVERY).0)
-        };
-        !self.is_down()
-            || self
-                .next_probe
-                .fetch_update(Relaxed, Relaxed, probe)
-                .is_ok()
-    }
-
-    pub fn is_down(&self) -> bool {
-        self.next_probe.load(Relaxed) != 0
-    }
-
-    pub fn note(&self, has_answered: bool) {
-        let next_probe = if has_answered {
-            0
-        } else {
-            (self.clock.read() + PROBE_EVERY).0
-        };
-        if self.next_probe.load(Relaxed) != next_probe {
-            self.next_probe.store(next_probe, Relaxed);
+impl Shares {
+    /// A key's share of its `own` policy or else of the limiter's, less what the server last said
+    /// was used.
+    pub fn key(
+        &self,
+        client: &Client,
+        key: u64,
+        default: Policy,
+        own: Option<Policy>,
+    ) -> Handle<'_> {
+        let default = share(client, default);
+        let limiter = self.0.get_or_init(|| {
+            KeyedLimiter::with_clock(default, DEFAULT_CAPACITY, client.clock.clone())
+                .expect("3.2 MB can be allocated")
+        });
+        if limiter.policy() != default {
+            // The limiter on Redis has accepted the same change.
+            _ = limiter.set_policy(default);
         }
+        let handle = limiter.key(&key);
+        let handle = own.map_or(handle, |own| handle.with_policy(share(client, own)));
+        if let Some(answer) = memory::recall_for_outage(key) {
+            start_from(handle, &answer, client);
+        }
+        handle
     }
 
-    pub fn decide(&self, key: &[u8], request: Request) -> Decision {
-        self.calls.fetch_add(1, Relaxed);
-        // What the share can never admit, the server may.
-        self.local
-            .reserve(key, request.cost, request.max_wait.into())
-            .map_err(|denied| match denied.retry_after() {
-                None => Denied::new(Reason::Spent, PROBE_EVERY, denied.remaining),
-                Some(_) => denied,
-            })
+    /// The key under the policy that it has, if there has been an outage.
+    pub fn existing(&self, key: u64) -> Option<Handle<'_>> {
+        Some(self.0.get()?.key(&key))
     }
 }
 
-/// Rounds down, but leaves each instance one permit.
-fn share(policy: Policy, instances: u32) -> Result<Policy, Error> {
-    let part = |number: u64| (number / u64::from(instances)).max(1);
+fn start_from(handle: Handle<'_>, answer: &LastAnswer, client: &Client) {
+    if answer.status == Status::Paused {
+        handle.pause_for((answer.at + answer.wait).since(client.clock.read()).into());
+    }
+    let left = client.share_of(answer.remaining.permits);
+    let used = handle.policy().max_cost().saturating_sub(left);
+    if used == 0 || handle.policy().rate().is_none() {
+        return;
+    }
+    let until = answer.at + answer.remaining.reset_after;
+    handle.adjust(|snapshot| {
+        // A share of a bucket refills in the time that the whole does, so the time says it all.
+        let count = if snapshot.rule().is_bucket() { 0 } else { used };
+        match snapshot
+            .rule()
+            .import(&mut [Spent { until, count }], snapshot.now, true)
+        {
+            Some(usage) => snapshot.absorb(snapshot.config, snapshot.config, &usage),
+            None => Step::Return(()),
+        }
+    });
+}
+
+/// Decides by a share, for a cost that the whole policy allows.
+///
+/// A cost above the share waits until the share is whole, and leaves the rest as debt. So it
+/// passes at the share's rate.
+pub(super) fn decide(share: Handle<'_>, request: Request) -> Decision {
+    let booked = request.cost.min(share.policy().max_cost());
+    let grant = share.reserve(booked, request.max_wait.into())?;
+    if booked < request.cost {
+        share.settle(Grant { ..grant }, request.cost);
+    }
+    Ok(Grant {
+        cost: request.cost,
+        ..grant
+    })
+}
+
+fn share(client: &Client, policy: Policy) -> Policy {
+    let part = |number| client.share_of(number);
     let fewer = |rate: Rate| Rate::new(part(rate.amount()), rate.period());
-    // A bucket's rate divides exactly by stretching its period.
-    let slower = |rate: Rate| {
-        let period = rate.nanos().times(instances.into());
-        if period <= Nanos::YEAR {
+    let bucket = |new: fn(Rate, u64) -> Result<Policy, _>, rate: Rate, size| {
+        // The rate divides exactly by stretching its period.
+        let period = rate.nanos().times(client.instances.into());
+        let rate = if period <= Nanos::YEAR {
             Rate::new(rate.amount(), period.into())
         } else {
             fewer(rate)
-        }
+        };
+        // A rate that was rounded down may take too long to refill the whole part.
+        new(rate, part(size)).or_else(|_| new(rate, part(size) / 2))
     };
-    match policy.0 {
-        Kind::TokenBucket { rate, burst } => Policy::token_bucket(slower(rate), part(burst)),
-        Kind::LeakyBucket { rate, capacity } => Policy::leaky_bucket(slower(rate), part(capacity)),
+    let share = match policy.0 {
+        Kind::TokenBucket { rate, burst } => bucket(Policy::token_bucket, rate, burst),
+        Kind::LeakyBucket { rate, capacity } => bucket(Policy::leaky_bucket, rate, capacity),
         Kind::FixedWindow(rate) => Policy::fixed_window(fewer(rate)),
         Kind::AlignedWindow(rate) => Policy::aligned_window(fewer(rate)),
         #[cfg(feature = "calendar")]
@@ -116,5 +117,6 @@ fn share(policy: Policy, instances: u32) -> Result<Policy, Error> {
         Kind::SlicedWindow { rate, slices } => Policy::sliced_window(fewer(rate), slices),
         Kind::SlidingLog(rate) => Policy::sliding_log(fewer(rate)),
         Kind::Unlimited | Kind::Blocked => Ok(policy),
-    }
+    };
+    share.expect("a part of a valid policy is valid")
 }
