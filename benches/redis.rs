@@ -128,6 +128,10 @@ async fn main() -> anyhow::Result<()> {
         work("one caller: token bucket", 1, 1000, take(bucket)),
     ]);
 
+    // An argument chooses the works whose names contain it.
+    if let Some(word) = std::env::args().skip(1).find(|word| word != "--bench") {
+        works.retain(|work| work.name.contains(&word) || work.name.starts_with("INCR"));
+    }
     let mut rounds = Vec::new();
     for _ in 0..ROUNDS {
         let mut round = Vec::new();

@@ -139,6 +139,28 @@ fn a_large_log_shares_entries_and_holds_a_thousandth_longer_at_most() {
 
 #[test]
 #[ignore = "needs redis-server"]
+fn equal_calls_in_one_batch_are_answered_as_if_one_by_one() {
+    let server = Server::new();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .unwrap();
+    for text in every_algorithm("21/h") {
+        let (local, time) = support::limiter(&text);
+        let limiter = connect(&server.url(), &text, &text, 1).with_clock(time.clock());
+        let calls = futures::future::join_all((0..20).map(|_| limiter.try_acquire("key", 2)));
+        for decision in runtime.block_on(calls) {
+            let [got, expected] = [decision, local.try_acquire(2)].map(|one| {
+                one.map(|grant| (grant.cost(), grant.remaining()))
+                    .map_err(|denied| denied.remaining())
+            });
+            assert_eq!(got, expected, "{text}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs redis-server"]
 fn what_cannot_work_is_refused_at_connect() {
     let mut server = Server::new();
     let url = server.url();

@@ -10,22 +10,40 @@ use crate::algorithm::Remaining;
 use crate::clock::Clock;
 use crate::time::Nanos;
 
-/// Each file uses only those before it.
-const SOURCE: &str = concat!(
-    include_str!("script/arithmetic.lua"),
-    include_str!("script/record.lua"),
-    include_str!("script/contract.lua"),
-    include_str!("script/bucket.lua"),
-    include_str!("script/fixed_window.lua"),
-    include_str!("script/sliding_window.lua"),
-    include_str!("script/log.lua"),
-    include_str!("script/policy.lua"),
-    include_str!("script/format_1.lua"),
-    include_str!("script/operations.lua"),
-);
+/// The script, with each line `--include NAME` replaced by that file.
+static SOURCE: LazyLock<String> = LazyLock::new(|| {
+    macro_rules! files {
+        ($($name:literal),*) => { [$(($name, include_str!(concat!("script/", $name, ".lua")))),*] };
+    }
+    let files = files![
+        "arithmetic",
+        "bucket",
+        "changes",
+        "cluster_receipts",
+        "entries",
+        "fixed_window",
+        "format_1_import",
+        "format_1_read",
+        "log",
+        "open",
+        "record",
+        "save",
+        "sliding_window"
+    ];
+    let expand = |line: &'static str| {
+        let name = line.trim().strip_prefix("--include ");
+        let file = files.iter().find(|file| Some(file.0) == name);
+        file.map_or(line, |file| file.1)
+    };
+    include_str!("script/main.lua")
+        .split_inclusive('\n')
+        .map(expand)
+        .collect()
+});
 
 /// Starts every key. The number changes whenever a stored value would be read differently.
 pub(super) const PREFIX: &str = "tickgate:2:";
+const REPLY_SIZE: usize = 49;
 /// On a test's clock keys still expire by the server's, and must not do so first.
 const TEST_LINGER: Duration = Duration::from_secs(3600);
 
@@ -35,6 +53,9 @@ pub(super) enum Code {
     /// The argument is the longest wait in microseconds.
     Take,
     TakeUpTo,
+    /// The two halves of a take in a group, which a batch writes by itself.
+    Check,
+    TakeChecked,
     Peek,
     /// The cost is the grant's, and the argument the true one.
     Settle,
@@ -45,6 +66,8 @@ pub(super) enum Code {
     /// The argument is the most that may remain.
     Lower,
     Reset,
+    /// Ends each batch on a cluster, and has no reply.
+    KeepReceipt,
     /// Stores format 1's value, which is the text, for the argument's microseconds.
     Import,
     /// Reads a key of format 1.
@@ -72,6 +95,7 @@ pub(super) struct Booking {
     pub entry: u64,
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Reply {
     pub status: Status,
     pub cost: u64,
@@ -133,12 +157,26 @@ impl Operation {
         })
     }
 
+    /// Whether the script can decide this and `other` as one take that is made twice.
+    fn repeats(&self, other: &Self) -> bool {
+        let is_plain = |take: &Self| take.code == Code::Take && take.argument == 0 && take.cost > 0;
+        is_plain(self)
+            && is_plain(other)
+            && (&self.key, self.cost, self.terms) == (&other.key, other.cost, other.terms)
+            && self.terms.policy.rate().is_some()
+    }
+
     /// Takes this operation's reply off the front of `bytes`.
     fn read_reply(&mut self, bytes: &mut &[u8]) -> Option<()> {
         use Status::{Done, ForeignValue, HasFormat1, Paused, Spent, TooLarge};
         let statuses = [Done, Spent, Paused, TooLarge, HasFormat1, ForeignValue];
         let status = *statuses.get(usize::from(*bytes.split_off_first()?))?;
-        let numbers: [[u8; 8]; 6] = bytes.split_off(..48)?.as_chunks().0.try_into().ok()?;
+        let numbers: [[u8; 8]; 6] = bytes
+            .split_off(..REPLY_SIZE - 1)?
+            .as_chunks()
+            .0
+            .try_into()
+            .ok()?;
         let [cost, figure, permits, reset, epoch, entry] =
             numbers.map(|number| f64::from_le_bytes(number) as u64);
         if self.code >= Code::Read {
@@ -186,6 +224,15 @@ pub(super) struct Batch<'a> {
     receipt_key: Option<String>,
     format_1_keys: Vec<&'a str>,
     arguments: Vec<Vec<u8>>,
+    /// How many requests in a row each operation that was sent stands for.
+    pub repeats: Vec<u8>,
+}
+
+/// An operation as it is sent.
+struct Step<'a> {
+    code: Code,
+    operation: &'a Operation,
+    times: u8,
 }
 
 impl<'a> Batch<'a> {
@@ -206,14 +253,52 @@ impl<'a> Batch<'a> {
             receipt_key: (!is_cluster).then(|| format!("{PREFIX}receipt:{:x}", id.lane)),
             format_1_keys: Vec::new(),
             arguments: vec![Vec::new(); 2],
+            repeats: Vec::new(),
         };
-        let (mut terms, mut deadline) = (Vec::new(), Duration::ZERO);
+        let mut steps = Vec::<Step<'a>>::with_capacity(batch.keys.len() + 1);
+        let step = |code, operation| Step {
+            code,
+            operation,
+            times: 1,
+        };
         for request in requests.clone() {
-            deadline = deadline.max(request.deadline);
-            for operation in &request.operations {
-                batch.add(operation, request.operations.len(), &mut terms, now);
+            match (
+                &request.operations[..],
+                steps.last_mut(),
+                batch.repeats.last_mut(),
+            ) {
+                ([only], Some(last), Some(times @ ..u8::MAX))
+                    if last.code == Code::Take && only.repeats(last.operation) =>
+                {
+                    *times += 1;
+                    last.times = *times;
+                    continue;
+                }
+                ([only], ..) => steps.push(step(only.code, only)),
+                (group, ..) => {
+                    steps.extend(group.iter().map(|take| step(Code::Check, take)));
+                    steps.extend(group.iter().map(|take| step(Code::TakeChecked, take)));
+                }
             }
+            batch.repeats.push(1);
         }
+        if is_cluster && steps[0].code < Code::Read {
+            steps.push(step(Code::KeepReceipt, steps[0].operation));
+        }
+        let mut terms = Vec::new();
+        for (index, step) in steps.iter().enumerate() {
+            let shares_record = |step: &Step<'_>| ![Code::Peek, Code::Scan].contains(&step.code);
+            let stays_open = steps.get(index + 1).is_some_and(|next| {
+                next.operation.key == step.operation.key
+                    && shares_record(step)
+                    && shares_record(next)
+            });
+            batch.add(step, stays_open, &mut terms, now);
+        }
+        let deadline = requests
+            .map(|request| request.deadline)
+            .max()
+            .unwrap_or_default();
         // A batch is sent at most twice, with a new connection in between.
         let receipt_life = deadline * 3 + Duration::from_millis(500);
         let header = &mut batch.arguments[0];
@@ -237,8 +322,12 @@ impl<'a> Batch<'a> {
     /// `sent` has the policies so far, each with its place among the arguments.
     fn add(
         &mut self,
-        operation: &'a Operation,
-        group: usize,
+        Step {
+            code,
+            operation,
+            times,
+        }: &Step<'a>,
+        stays_open: bool,
         sent: &mut Vec<(Terms, usize)>,
         now: Nanos,
     ) {
@@ -251,7 +340,7 @@ impl<'a> Batch<'a> {
             }
         };
         let key = self.keys.partition_point(|key| *key < &*operation.key) + 1;
-        let extra = if operation.code >= Code::Import {
+        let extra = if *code >= Code::Import {
             self.add_argument(operation.text.clone())
         } else {
             self.keys.len() + self.format_1_keys.len() + 2
@@ -259,21 +348,27 @@ impl<'a> Batch<'a> {
         let extras = operation.format_1_keys.iter().map(String::as_str);
         self.format_1_keys.extend(extras);
         let bytes = &mut self.arguments[1];
-        bytes.push(operation.code as u8);
-        for place in [group, key, policy, extra, operation.format_1_keys.len()] {
-            bytes.extend_from_slice(&(place as u16).to_le_bytes());
-        }
-        let Booking { epoch, entry } = operation.booking;
-        put_numbers(bytes, [operation.cost, operation.argument, epoch, entry]);
+        let put_places = |bytes: &mut Vec<u8>, places: [usize; 2]| {
+            bytes.extend(
+                places
+                    .into_iter()
+                    .flat_map(|place| (place as u16).to_le_bytes()),
+            );
+        };
+        bytes.extend([*code as u8, (!stays_open).into(), *times]);
+        put_places(bytes, [key, policy]);
+        put_numbers(bytes, [operation.cost, operation.argument]);
+        put_places(bytes, [extra, operation.format_1_keys.len()]);
+        put_numbers(bytes, [operation.booking.epoch, operation.booking.entry]);
     }
 
     /// Names the script by its hash, unless the server has said that it does not have it.
     pub fn command(&self, with_source: bool) -> Cmd {
-        static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
+        static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(&SOURCE));
         let count = self.keys.len() + self.receipt_key.iter().len() + self.format_1_keys.len();
         let mut command = Cmd::with_capacity(count + 8, count * 96 + 256);
         if with_source {
-            command.arg("EVAL").arg(SOURCE);
+            command.arg("EVAL").arg(&*SOURCE);
         } else {
             command.arg("EVALSHA").arg(SCRIPT.get_hash());
         }
@@ -285,10 +380,51 @@ impl<'a> Batch<'a> {
 
 /// Gives each operation its reply, or `None` if the bytes are not replies to these.
 pub(super) fn read_replies<'a>(
-    requests: impl Iterator<Item = &'a mut Request>,
+    mut requests: impl Iterator<Item = &'a mut Request>,
+    repeats: &[u8],
     mut bytes: &[u8],
 ) -> Option<()> {
-    requests
-        .flat_map(|request| &mut request.operations)
-        .try_for_each(|operation| operation.read_reply(&mut bytes))
+    for &times in repeats {
+        if times > 1 {
+            read_repeated(requests.by_ref().take(times.into()), &mut bytes)?;
+            continue;
+        }
+        let request = requests.next()?;
+        for operation in &mut request.operations {
+            operation.read_reply(&mut bytes)?;
+        }
+        // Those were a group's checks. Its takes follow, and mean nothing if a check has failed.
+        if request.operations.len() > 1 {
+            let has_passed = request.is_done();
+            for operation in &mut request.operations {
+                let mut reply = bytes.split_off(..REPLY_SIZE)?;
+                has_passed.then(|| operation.read_reply(&mut reply));
+            }
+        }
+    }
+    Some(())
+}
+
+/// Shares out the replies to equal takes. A grant is for as many as its cost covers, and a refusal
+/// is for all that are left.
+fn read_repeated<'a>(
+    requests: impl Iterator<Item = &'a mut Request>,
+    bytes: &mut &[u8],
+) -> Option<()> {
+    let mut rest = None::<Reply>;
+    for request in requests {
+        let take = &mut request.operations[0];
+        match rest.filter(|rest| rest.cost > 0 || rest.status != Status::Done) {
+            Some(rest) => take.reply = rest,
+            None => take.read_reply(bytes)?,
+        }
+        let for_others = take.reply.cost.saturating_sub(take.cost);
+        rest = Some(Reply {
+            cost: for_others,
+            ..take.reply
+        });
+        take.reply.cost -= for_others;
+        take.reply.remaining = take.reply.remaining.plus(for_others);
+    }
+    Some(())
 }

@@ -204,10 +204,15 @@ impl Session {
             }
         };
         let outcome = within(longest_deadline(&calls), invoke).await;
+        let repeats = batch.repeats;
         let outcome = outcome.and_then(|reply| {
             let bytes: Vec<u8> = redis::from_redis_value(reply)?;
-            read_replies(calls.iter_mut().map(|call| &mut call.request), &bytes)
-                .ok_or_else(|| io::Error::from(io::ErrorKind::InvalidData).into())
+            read_replies(
+                calls.iter_mut().map(|call| &mut call.request),
+                &repeats,
+                &bytes,
+            )
+            .ok_or_else(|| io::Error::from(io::ErrorKind::InvalidData).into())
         });
         match outcome {
             Ok(()) => calls.into_iter().for_each(|call| call.answer(Ok(()))),

@@ -1,36 +1,24 @@
--- The token bucket and the leaky bucket, as in src/algorithm/bucket.rs.
+-- The token bucket and the leaky bucket, as in src/algorithm/bucket.rs. A record that has never
+-- had a rate is kept as an empty bucket.
 --
 -- As of `written`, the bucket is short of `debt` permits and `parts` more. A permit is `period`
 -- parts, and `amount` parts are paid off each microsecond.
 --
 -- Each reservation that is still ahead has an entry, whose note is the permits that were given
 -- back but cannot return while later reservations keep their times.
-local function bucket(policy)
-  local amount, period, burst, is_leaky = policy.amount, policy.period, policy.size, policy.kind == LEAKY_BUCKET
-  -- The debt up to which a booking starts at once.
-  local tolerance = is_leaky and 0 or burst
-  local algorithm = {}
 
+if not bucket and (kind <= LEAKY_BUCKET or old_kind <= LEAKY_BUCKET) then
   -- How long it takes to pay off that many permits and the parts.
   local function time_for(permits)
     if permits < 0 then
       return 0
     end
     local whole, rest = multiply_divide(permits, period, amount)
-    return whole + ceil((rest + parts) / amount)
+    rest = rest + parts
+    return whole + (rest + -rest % amount) / amount
   end
 
-  local function exceeds(permits, more_parts)
-    return debt > permits or debt == permits and parts >= more_parts
-  end
-
-  -- The debt of a bucket that has nothing to give at the end of its pause.
-  local function debt_after_pause()
-    local permits, more_parts = multiply_divide(paused - now, amount, period)
-    return tolerance + permits, more_parts
-  end
-
-  function algorithm.advance()
+  function bucket(cost, from, latest)
     if written ~= now and (debt > 0 or parts > 0) then
       local permits, paid_parts = multiply_divide(now - written, amount, period)
       debt, parts = debt - permits, parts - paid_parts
@@ -41,65 +29,69 @@ local function bucket(policy)
         debt, parts = 0, 0
       end
     end
+    written = now
     if first <= last then
       drop_expired()
     end
+
+    local is_leaky, start, room_at = kind == LEAKY_BUCKET, nil, nil
+    -- One call passes when a pause ends, and the rest follow at the rate. So after a booking the
+    -- debt is at least that of a bucket that was empty then.
+    local least, least_parts
     if paused > 0 then
-      if paused <= now and exceeds(debt_after_pause()) then
-        paused = 0
+      least, least_parts = multiply_divide(paused - now, amount, period)
+      least = is_leaky and least or least + size
+      if paused <= now and (debt > least or debt == least and parts >= least_parts) then
+        paused, least, is_reshaped = 0, nil, true
       elseif not is_leaky then
-        needed = paused + multiply_divide_up(burst, period, amount)
+        needed = math.max(needed, paused + time_for(size))
       end
     end
-  end
 
-  function algorithm.remaining()
+    if cost > 0 then
+      start = debt + cost < size and now or now + time_for(debt + cost - size)
+      if is_leaky then
+        start, room_at = now + time_for(debt), start > from and start or nil
+      end
+      start = start > from and start or from
+      if start <= latest and not room_at then
+        local for_pause = 0
+        debt = debt + cost
+        if least then
+          least = is_leaky and least + cost or least
+          if debt < least or debt == least and parts < least_parts then
+            for_pause = least - debt - (least_parts < parts and 1 or 0)
+            debt, parts, is_reshaped = least, least_parts, true
+          end
+        end
+        if start > now then
+          push(first <= last and time > start and time or start, cost, for_pause)
+        end
+      end
+    end
     local missing = parts > 0 and debt + 1 or debt
-    return is_leaky and missing > 0 and 0 or burst - missing, time_for(debt)
+    return is_leaky and missing > 0 and 0 or size - missing, time_for(debt), start, room_at
   end
+end
 
-  function algorithm.start(cost, from)
-    local room_at = debt + cost < burst and now or now + time_for(debt + cost - burst)
-    if is_leaky then
-      return max(from, now + time_for(debt)), room_at > from and room_at or now
-    end
-    return room_at > from and room_at or from
-  end
+if is_change and not bucket_changes and bucket then
+  function bucket_changes(edits)
+    local changes, min, floor, YEAR = {}, math.min, math.floor, edits.YEAR
 
-  function algorithm.book(cost, start)
-    local for_pause = 0
-    if paused > 0 then
-      -- One call passes when a pause ends, and the rest follow at the rate.
-      local permits, more_parts = debt_after_pause()
-      permits = is_leaky and permits or permits - cost
-      if not exceeds(permits, more_parts) then
-        for_pause = permits - debt - (more_parts < parts and 1 or 0)
-        debt, parts = permits, more_parts
-      end
-    end
-    debt = debt + cost
-    if start > now then
-      push(first <= last and max(time, start) or start, cost, for_pause)
-      return last
-    end
-  end
-
-  function algorithm.changes()
-    local changes, edits = {}, entry_edits()
-
-    local function cap_debt(most)
+    -- Keeps the debt to what can be booked ahead, or to `least` if that is more.
+    local function cap_debt(least)
+      local most = math.max(least, min(size + multiply_divide(YEAR, amount, period), 2 ^ 52))
       if debt >= most then
         debt, parts = most, 0
       end
     end
-    local most_debt = min(burst + multiply_divide(YEAR, amount, period), 2 ^ 52)
 
     -- How many of `permits` can come back while the entries after `number` keep their times. The
     -- debt must cover each of those until it starts, or the bucket would give its permits twice.
     local function returnable(permits, number)
       local pending, most = 0, permits
-      extend_tail(max(number + 1, last - 128))
       for later = last, number + 1, -1 do
+        extend_tail(later < tail_first and math.max(number + 1, later - 128) or later)
         local start, taken, owed = entry(later)
         pending = pending + taken + owed
         if taken > 0 then
@@ -119,7 +111,7 @@ local function bucket(policy)
       local back = returnable(permits, number or first - 1)
       if first <= last then
         local start, taken, owed = entry(number or first)
-        edits.set(number or first, start, number and max(0, taken - permits) or taken, owed + permits - back)
+        edits.set(number or first, start, number and math.max(0, taken - permits) or taken, owed + permits - back)
         back = back + edits.pop_empty()
       end
       debt = debt - back
@@ -129,35 +121,31 @@ local function bucket(policy)
     end
 
     function changes.overdraw(permits)
-      local most = max(most_debt, debt + 1)
       debt = debt + permits
-      cap_debt(most)
+      cap_debt(debt - permits + 1)
     end
 
     -- Debt is kept in permits, as far as the slower policy pays that off within both policies'
     -- refill times. Debt beyond that is kept as a time.
     function changes.migrate(old)
-      local slow, fast = old, policy
+      local slow, fast = old, { amount = amount, period = period, size = size }
       if amount / period < old.amount / old.period then
-        slow, fast = policy, old
+        slow, fast = fast, old
       end
-      local refill = is_leaky and min(slow.size, slow.amount + 0.5) or slow.size
+      local refill = kind == LEAKY_BUCKET and min(slow.size, slow.amount + 0.5) or slow.size
       local in_permits = floor(refill / (1 - (slow.amount / slow.period) / (fast.amount / fast.period)))
       if debt < in_permits then
-        parts = multiply_divide_up(parts, period, old.period)
+        parts = select(3, multiply_divide(parts, period, old.period))
       else
         local whole, rest = multiply_divide(debt - in_permits, old.period, old.amount)
-        local fraction = multiply_divide_up((rest + parts) % old.amount, amount, old.amount)
-        whole = whole + floor((rest + parts) / old.amount)
-        debt, parts = multiply_divide(min(whole, YEAR), amount, period)
+        local fraction = select(3, multiply_divide((rest + parts) % old.amount, amount, old.amount))
+        debt, parts = multiply_divide(min(whole + floor((rest + parts) / old.amount), YEAR), amount, period)
         debt, parts = debt + in_permits, parts + fraction
       end
       debt, parts = debt + floor(parts / period), parts % period
-      cap_debt(most_debt)
+      cap_debt(0)
     end
 
     return changes
   end
-
-  return algorithm
 end
