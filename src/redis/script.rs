@@ -267,8 +267,10 @@ impl<'a> Batch<'a> {
                 steps.last_mut(),
                 batch.repeats.last_mut(),
             ) {
-                ([only], Some(last), Some(times @ ..u8::MAX))
-                    if last.code == Code::Take && only.repeats(last.operation) =>
+                ([only], Some(last), Some(times))
+                    if *times < u8::MAX
+                        && last.code == Code::Take
+                        && only.repeats(last.operation) =>
                 {
                     *times += 1;
                     last.times = *times;
