@@ -87,5 +87,4 @@ pub use throttle::{Throttle, ThrottledIo, ThrottledStream};
 #[doc = include_str!("../docs/concurrency.md")]
 #[doc = include_str!("../docs/saving.md")]
 #[cfg_attr(feature = "tokio", doc = include_str!("../docs/waiting.md"))]
-#[cfg_attr(feature = "redis", doc = include_str!("../docs/redis.md"))]
 struct Manual;
