@@ -178,7 +178,8 @@ impl<K: ?Sized, S: BuildHasher> KeyedLimiter<K, S> {
     where
         K: Borrow<Q>,
     {
-        self.handle(key)
+        let key = fingerprint(self.hasher.hash_one(key));
+        Handle::new(Place::Key(&self.table, key))
     }
 
     /// Takes `cost` of the key's permits if they are there now.
@@ -290,15 +291,6 @@ impl<K: ?Sized, S: BuildHasher> KeyedLimiter<K, S> {
         K: Borrow<Q>,
     {
         self.key(key).charge(cost)
-    }
-
-    /// For any value, whether or not it is a `K`.
-    #[inline]
-    pub(crate) fn handle<Q: Hash + ?Sized>(&self, key: &Q) -> Handle<'_> {
-        Handle::new(Place::Key(
-            &self.table,
-            fingerprint(self.hasher.hash_one(key)),
-        ))
     }
 
     /// Sets how many callers may wait on one key at once, 100,000 by default.

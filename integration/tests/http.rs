@@ -67,7 +67,7 @@ async fn a_client_is_its_address_without_the_port_or_its_ipv6_network() {
         "[::ffff:192.0.2.2]:3",
         "[2001:db8::1]:1",
         "[2001:db8::ffff:0:0:2]:1",
-        "[2001:db8:0:1::1]:1",
+        "[2001:db8:0:100::1]:1",
     ];
     let layer = RateLimitLayer::per_client(policy(ONCE));
     assert_eq!(
@@ -88,7 +88,7 @@ async fn a_proxy_header_counts_only_from_trusted_peers_and_from_the_right() {
                 "forwarded",
                 br#"for=192.0.2.1;host="x\";for=198.51.100.1;a=\"""#,
             )],
-            "10.0.0.1",
+            "192.0.2.1",
         ),
         (XForwardedFor, stranger, &[(XFF, b"192.0.2.1")], "192.0.2.9"),
         (XForwardedFor, proxy, &[], "10.0.0.1"),

@@ -31,7 +31,7 @@ use crate::table::{RandomKeyState, fingerprint};
 /// ```
 pub struct ConcurrencyLimiter<K: ?Sized, S = RandomKeyState> {
     issuer: Issuer,
-    hasher: S,
+    pub(crate) hasher: S,
     key: PhantomData<fn(&K)>,
 }
 
@@ -62,6 +62,15 @@ impl<K: ?Sized, S> ConcurrencyLimiter<K, S> {
         })
     }
 
+    #[inline]
+    pub(crate) fn by_fingerprint(&self, key: u64) -> ConcurrencyHandle<'_> {
+        ConcurrencyHandle {
+            issuer: &self.issuer,
+            key,
+            limit: None,
+        }
+    }
+
     /// The most calls that a key may have in flight, unless its handle names another limit.
     pub fn limit(&self) -> u32 {
         self.issuer.shared.limit()
@@ -86,11 +95,7 @@ impl<K: ?Sized, S: BuildHasher> ConcurrencyLimiter<K, S> {
     where
         K: Borrow<Q>,
     {
-        ConcurrencyHandle {
-            issuer: &self.issuer,
-            key: fingerprint(self.hasher.hash_one(key)),
-            limit: None,
-        }
+        self.by_fingerprint(fingerprint(self.hasher.hash_one(key)))
     }
 
     /// How many places the key has taken. That includes any given to waiters that have yet to wake.

@@ -2,138 +2,125 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use http::{Extensions, HeaderName, header};
+use axum::extract::connect_info::{ConnectInfo, MockConnectInfo};
+use http::Extensions;
 use ipnet::IpNet;
 
+use super::forwarded::{OBFUSCATED, ProxyHeader};
 use super::head::Head;
 
-/// The header to which your proxies add the address that they were called from. Only that one is
-/// read, because a proxy passes the other through as the client wrote it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum ProxyHeader {
-    /// `X-Forwarded-For`
-    XForwardedFor,
-    /// `Forwarded`, of RFC 7239
-    Forwarded,
-}
-
+/// A layer's rules for telling one client from another.
 #[derive(Clone)]
-pub(super) struct Proxies {
-    pub header: ProxyHeader,
-    pub networks: Vec<IpNet>,
+pub(super) struct Clients {
+    /// The header that is believed from `proxies`.
+    pub header: Option<ProxyHeader>,
+    pub proxies: Vec<IpNet>,
+    /// Whether a peer that has no address is a trusted proxy too.
+    pub trusts_unix_socket: bool,
+    /// How many bits of an IPv6 address one subscriber has in common.
+    pub ipv6_prefix: u8,
+    pub nat64_prefixes: Vec<IpNet>,
 }
 
-impl Proxies {
+impl Default for Clients {
+    fn default() -> Self {
+        Self {
+            header: None,
+            proxies: Vec::new(),
+            trusts_unix_socket: false,
+            ipv6_prefix: 56,
+            nat64_prefixes: Vec::new(),
+        }
+    }
+}
+
+impl Clients {
+    /// The address that the request came from, before any trusted proxies.
+    #[inline]
+    pub fn origin(&self, request: &Head<'_>) -> Option<IpAddr> {
+        let peer = peer(request.extensions).map(SocketAddr::ip);
+        match self.header {
+            None => peer,
+            Some(header) => self.behind_proxies(peer, header, request),
+        }
+    }
+
     /// Goes back from the peer for as long as a trusted proxy vouches for the hop before it.
-    fn origin(&self, peer: &SocketAddr, request: &Head<'_>) -> Client {
-        let name = match self.header {
-            ProxyHeader::XForwardedFor => HeaderName::from_static("x-forwarded-for"),
-            ProxyHeader::Forwarded => header::FORWARDED,
+    #[inline(never)]
+    fn behind_proxies(
+        &self,
+        peer: Option<IpAddr>,
+        header: ProxyHeader,
+        request: &Head<'_>,
+    ) -> Option<IpAddr> {
+        let mut hops = header.hops(request.headers);
+        let mut origin = match peer {
+            None if self.trusts_unix_socket => hops.next()?.unwrap_or(Ipv4Addr::UNSPECIFIED.into()),
+            peer => peer?,
         };
-        // As bytes, so that nothing a client puts on the left can spoil a proxy's entry.
-        let mut hops = request
-            .headers
-            .get_all(name)
-            .into_iter()
-            .rev()
-            .flat_map(|line| from_right(line.as_bytes(), b','));
-        let mut origin = peer.ip().to_canonical();
         while self
-            .networks
+            .proxies
             .iter()
-            .any(|network| network.contains(&origin))
-            && let Some(earlier) = hops.next().and_then(|hop| self.address(hop))
+            .any(|proxy| proxy.contains(&origin.to_canonical()))
+            && let Some(earlier) = hops.next().flatten()
         {
-            origin = earlier.to_canonical();
+            origin = earlier;
         }
-        Client::of(origin)
+        Some(origin)
     }
 
-    fn address(&self, hop: &[u8]) -> Option<IpAddr> {
-        if self.header == ProxyHeader::XForwardedFor {
-            let hop = str::from_utf8(hop).ok()?;
-            return hop
-                .trim_matches(['[', ']'])
-                .parse()
-                .or_else(|_| hop.parse().map(|socket: SocketAddr| socket.ip()))
-                .ok();
-        }
-        // An escaped quote would have misled the split.
-        let hop = Some(hop).filter(|hop| !hop.contains(&b'\\'))?;
-        // The parser ignores quotes, and a quoted host is the client's text, so it gets one pair.
-        let pair = from_right(hop, b';').find(|pair| {
-            pair.get(..4)
-                .is_some_and(|name| name.eq_ignore_ascii_case(b"for="))
-        })?;
-        rfc7239::parse(str::from_utf8(pair).ok()?)
-            .next()?
-            .ok()?
-            .forwarded_for?
-            .ip()
-            .copied()
-    }
-}
-
-/// The items of a list, last first, with separators inside quotes left alone.
-fn from_right(list: &[u8], separator: u8) -> impl Iterator<Item = &[u8]> {
-    let mut is_quoted = false;
-    let items = list.rsplit(move |&byte| {
-        is_quoted ^= byte == b'"';
-        byte == separator && !is_quoted
-    });
-    items
-        .map(<[u8]>::trim_ascii)
-        .filter(|item| !item.is_empty())
-}
-
-/// An IPv4 address, or an IPv6 /64, since one subscriber has a whole one. Unlike an `IpAddr`, it
-/// is passed in registers.
-#[derive(Clone, Copy)]
-pub(super) enum Client {
-    V4(u64),
-    V6(u64),
-}
-
-impl Client {
+    /// The key of the client at `address`: its IPv4 address, or the first of its IPv6 network.
     #[inline]
-    fn of(address: IpAddr) -> Self {
-        match address.to_canonical() {
-            IpAddr::V4(address) => Self::V4(address.to_bits().into()),
-            IpAddr::V6(address) => Self::V6((address.to_bits() >> 64) as u64),
+    pub fn key(&self, address: IpAddr) -> IpAddr {
+        match address {
+            IpAddr::V4(_) => address,
+            IpAddr::V6(address) => self.ipv6_key(address),
         }
     }
 
-    /// The first of a /64.
-    #[inline]
-    pub fn address(self) -> IpAddr {
-        match self {
-            Self::V4(bits) => Ipv4Addr::from_bits(bits as u32).into(),
-            Self::V6(bits) => Ipv6Addr::from_bits(u128::from(bits) << 64).into(),
+    fn ipv6_key(&self, address: Ipv6Addr) -> IpAddr {
+        let bits = address.to_bits();
+        let ipv4 = |bits: u128| Ipv4Addr::from_bits(bits as u32).into();
+        let is_nat64 = |prefix: &IpNet| prefix.contains(&IpAddr::V6(address));
+        match address.segments() {
+            _ if address.is_loopback() || address.is_unspecified() => address.into(),
+            // Mapped and compatible (RFC 4291), translated (RFC 2765), and NAT64 (RFC 6052).
+            [0, 0, 0, 0, 0, 0xffff | 0, ..]
+            | [0, 0, 0, 0, 0xffff, 0, ..]
+            | [0x64, 0xff9b, 0, 0, 0, 0, ..] => ipv4(bits),
+            // 6to4 (RFC 3056), where each IPv4 address has a whole /48.
+            [0x2002, ..] => ipv4(bits >> 80),
+            // Teredo (RFC 4380), which inverts the client's address.
+            [0x2001, 0, ..] => ipv4(!bits),
+            // Under a site's own NAT64 prefix (RFC 8215) the IPv4 address may be anywhere.
+            [0x64, 0xff9b, 1, ..] => address.into(),
+            _ if (bits >> 64) as u64 == OBFUSCATED || self.nat64_prefixes.iter().any(is_nat64) => {
+                address.into()
+            }
+            _ => network(address, self.ipv6_prefix).into(),
         }
     }
+}
+
+/// The first address of the network with that prefix length.
+pub(super) fn network(address: Ipv6Addr, prefix: u8) -> Ipv6Addr {
+    let host_bits = u128::MAX.checked_shr(prefix.into()).unwrap_or(0);
+    Ipv6Addr::from_bits(address.to_bits() & !host_bits)
 }
 
 #[inline]
 fn peer(extensions: &Extensions) -> Option<&SocketAddr> {
-    let peer = extensions
-        .get::<axum::extract::ConnectInfo<SocketAddr>>()
-        .map(|info| &info.0);
-    #[cfg(feature = "tonic")]
-    let peer = peer.or_else(|| {
-        extensions
-            .get::<tonic::transport::server::TcpConnectInfo>()?
-            .remote_addr
-            .as_ref()
-    });
-    peer.or_else(|| extensions.get())
+    let axum = extensions.get::<ConnectInfo<SocketAddr>>();
+    axum.map(|info| &info.0).or_else(|| other_peer(extensions))
 }
 
-#[inline]
-pub(super) fn client(request: &Head<'_>, proxies: Option<&Proxies>) -> Option<Client> {
-    Some(match (peer(request.extensions)?, proxies) {
-        (peer, Some(proxies)) => proxies.origin(peer, request),
-        (SocketAddr::V4(peer), None) => Client::of((*peer.ip()).into()),
-        (SocketAddr::V6(peer), None) => Client::of((*peer.ip()).into()),
-    })
+fn other_peer(extensions: &Extensions) -> Option<&SocketAddr> {
+    #[cfg(feature = "tonic")]
+    if let Some(info) = extensions.get::<tonic::transport::server::TcpConnectInfo>()
+        && let Some(peer) = &info.remote_addr
+    {
+        return Some(peer);
+    }
+    let mock = || Some(&extensions.get::<MockConnectInfo<SocketAddr>>()?.0);
+    extensions.get().or_else(mock)
 }

@@ -1,15 +1,22 @@
 use std::fmt;
+use std::marker::PhantomData;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use ipnet::IpNet;
 
-use super::client::{Proxies, ProxyHeader};
-use super::decide::{Mode, Settings};
+use super::admit::{Mode, Settings};
+use super::body::{BodyMode, KeepsBody};
+use super::client::Clients;
+use super::forwarded::ProxyHeader;
 use super::head::Head;
 use super::limit::Limit;
-use super::response::{EmptyResponse, Headers, Refusal};
+use super::quota::Headers;
+use super::report::Reporter;
+use super::response::{EmptyResponse, Refusal};
 use super::service::RateLimit;
+use crate::error::{Error, bail};
 use crate::policy::Policy;
 
 /// Gates requests by one or more limits, all or nothing. Every route that it is put on and every
@@ -19,9 +26,10 @@ use crate::policy::Policy;
 /// [the module](super) for how the client's address gets here.
 #[derive(Clone)]
 #[must_use]
-pub struct RateLimitLayer<R = EmptyResponse> {
+pub struct RateLimitLayer<R = EmptyResponse, M = KeepsBody> {
     settings: Settings,
     respond: R,
+    mode: PhantomData<fn(M)>,
 }
 
 impl RateLimitLayer {
@@ -34,13 +42,17 @@ impl RateLimitLayer {
     pub fn global(policy: Policy) -> Self {
         Self::new(Limit::global(policy))
     }
+}
 
+impl<M: BodyMode> RateLimitLayer<EmptyResponse, M> {
     /// Any kind of limit.
-    pub fn new(limit: Limit) -> Self {
+    pub fn new(limit: Limit<M>) -> Self {
         let settings = Settings {
-            limits: limit.parts,
+            limits: Vec::new(),
+            has_redis: false,
+            has_settlement: false,
             exempt: None,
-            proxies: None,
+            clients: Clients::default(),
             mode: Mode::Refuse,
             headers: Headers {
                 standard: true,
@@ -48,18 +60,28 @@ impl RateLimitLayer {
             },
             dry_run_refusals: Arc::default(),
         };
-        Self {
-            settings,
-            respond: EmptyResponse,
-        }
+        Self::with_limit(settings, EmptyResponse, limit)
     }
 }
 
-impl<R> RateLimitLayer<R> {
+impl<R, M: BodyMode> RateLimitLayer<R, M> {
+    fn with_limit<N>(mut settings: Settings, respond: R, limit: Limit<N>) -> Self {
+        for part in limit.parts {
+            settings.has_redis |= part.gate.is_on_redis();
+            settings.has_settlement |= part.is_settled;
+            let reporter = Reporter::new(&part);
+            settings.limits.push((Arc::new(part), Arc::new(reporter)));
+        }
+        Self {
+            settings,
+            respond,
+            mode: PhantomData,
+        }
+    }
+
     /// Adds a limit. A request that any refuses is charged on none.
-    pub fn and(mut self, limit: Limit) -> Self {
-        self.settings.limits.extend(limit.parts);
-        self
+    pub fn and<N: BodyMode>(self, limit: Limit<N>) -> RateLimitLayer<R, N::AddedTo<M>> {
+        RateLimitLayer::with_limit(self.settings, self.respond, limit)
     }
 
     /// Lets the requests for which `is_exempt` is true pass uncounted.
@@ -83,11 +105,54 @@ impl<R> RateLimitLayer<R> {
         header: ProxyHeader,
         networks: impl IntoIterator<Item = IpNet>,
     ) -> Self {
-        self.settings.proxies = Some(Proxies {
-            header,
-            networks: networks.into_iter().collect(),
-        });
+        self.settings.clients.header = Some(header);
+        self.settings.clients.proxies = networks.into_iter().collect();
         self
+    }
+
+    /// Believes `header` from a proxy that connects through a Unix socket, and so has no address.
+    /// It applies to every request that has no peer address, so use it only on a server that
+    /// listens on such a socket. A layer reads one header, the last that it was given.
+    pub fn trusted_unix_socket(mut self, header: ProxyHeader) -> Self {
+        self.settings.clients.header = Some(header);
+        self.settings.clients.trusts_unix_socket = true;
+        self
+    }
+
+    /// Sets how many leading bits of an IPv6 address make one client. The default is 56, because
+    /// many providers give each subscriber a /56.
+    ///
+    /// # Errors
+    ///
+    /// If the length is not from 1 to 128.
+    pub fn ipv6_prefix(mut self, length: u8) -> Result<Self, Error> {
+        if !(1..=128).contains(&length) {
+            bail!(
+                InvalidSetting,
+                "an IPv6 prefix is from 1 to 128 bits, not {length}; 48, 56 and 64 are usual"
+            );
+        }
+        self.settings.clients.ipv6_prefix = length;
+        Ok(self)
+    }
+
+    /// Names the networks under which your own NAT64 or SIIT gateway shows IPv4 clients. Each
+    /// address in them is one client. The well-known prefixes need not be named.
+    pub fn nat64_prefixes(mut self, networks: impl IntoIterator<Item = IpNet>) -> Self {
+        self.settings.clients.nat64_prefixes = networks.into_iter().collect();
+        self
+    }
+
+    /// The key under which this layer counts the client at `address`, to look it up or reset it.
+    /// That is its IPv4 address, even inside an IPv6 one, or else the first of its IPv6 network.
+    ///
+    /// ```
+    /// let layer = tickgate::http::RateLimitLayer::per_client("10/s".parse()?);
+    /// assert_eq!(layer.client_key("2001:db8:0:1ff::7".parse()?).to_string(), "2001:db8:0:100::");
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn client_key(&self, address: IpAddr) -> IpAddr {
+        self.settings.clients.key(address)
     }
 
     /// Whether to refuse, delay or only count.
@@ -124,10 +189,11 @@ impl<R> RateLimitLayer<R> {
     pub fn response<B, F: Fn(&Refusal) -> http::Response<B>>(
         self,
         respond: F,
-    ) -> RateLimitLayer<F> {
+    ) -> RateLimitLayer<F, M> {
         RateLimitLayer {
             settings: self.settings,
             respond,
+            mode: PhantomData,
         }
     }
 
@@ -137,24 +203,25 @@ impl<R> RateLimitLayer<R> {
     }
 }
 
-impl<S, R: Clone> tower_layer::Layer<S> for RateLimitLayer<R> {
-    type Service = RateLimit<S, R>;
+impl<S, R: Clone, M> tower_layer::Layer<S> for RateLimitLayer<R, M> {
+    type Service = RateLimit<S, R, M>;
 
     fn layer(&self, inner: S) -> Self::Service {
         RateLimit {
             inner,
             shared: Arc::new((self.settings.clone(), self.respond.clone())),
+            mode: PhantomData,
         }
     }
 }
 
-impl<R> fmt::Debug for RateLimitLayer<R> {
+impl<R, M> fmt::Debug for RateLimitLayer<R, M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let limits: Vec<_> = self
             .settings
             .limits
             .iter()
-            .map(|limit| limit.name)
+            .map(|(part, _)| part.name)
             .collect();
         f.debug_struct("RateLimitLayer")
             .field("limits", &limits)

@@ -1,214 +1,161 @@
 //! One limit of a layer: whose permits a request takes, and how many.
 
 use std::fmt;
-use std::hash::Hash;
+use std::marker::PhantomData;
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use http::HeaderName;
 
-use super::client::Client;
-use super::head::Head;
-use crate::keyed::KeyedLimiter;
-use crate::limiter::Limiter;
-use crate::operations::{Handle, Place};
+use super::body::{KeepsBody, WrapsBody};
+use super::client::Clients;
+use super::gate::{Charge, Gate};
+use super::head::{Head, ResponseHead};
+use super::key::{Key, KeyMaker, MakeKey, NoKey};
+use super::limiters::{GlobalLimiter, InFlight, Keyed};
 use crate::policy::Policy;
 #[cfg(feature = "redis")]
 use crate::redis::RedisLimiter;
 
 pub(super) type FromRequest<T> = Arc<dyn Fn(&Head<'_>) -> T + Send + Sync>;
+type FindKey = Arc<dyn Fn(&Head<'_>, &Clients) -> Result<Key, NoKey> + Send + Sync>;
+type Counts = Arc<dyn Fn(&ResponseHead<'_>) -> bool + Send + Sync>;
 
-/// A [`Policy`], or an `Arc<Limiter>` that you keep in order to change it.
-#[derive(Debug)]
-pub struct GlobalLimiter(Arc<Limiter>);
-
-impl From<Policy> for GlobalLimiter {
-    fn from(policy: Policy) -> Self {
-        Self(Arc::new(Limiter::new(policy)))
-    }
-}
-
-impl From<Arc<Limiter>> for GlobalLimiter {
-    fn from(limiter: Arc<Limiter>) -> Self {
-        Self(limiter)
-    }
-}
-
-/// A [`Policy`], or an `Arc<KeyedLimiter>` that you keep in order to change it or choose its
-/// capacity. A policy gets room for 100,000 keys.
-#[derive(Debug)]
-pub struct Keyed<K: ?Sized>(Arc<KeyedLimiter<K>>);
-
-impl<K: ?Sized> From<Policy> for Keyed<K> {
-    fn from(policy: Policy) -> Self {
-        Self(Arc::new(KeyedLimiter::with_default_capacity(policy)))
-    }
-}
-
-impl<K: ?Sized> From<Arc<KeyedLimiter<K>>> for Keyed<K> {
-    fn from(limiter: Arc<KeyedLimiter<K>>) -> Self {
-        Self(limiter)
-    }
-}
-
-/// Why a request has no key.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum NoKey {
-    /// It has none of its own, and no address to stand in.
-    Missing,
-    /// Which of them counts would depend on who reads the header.
-    Repeated,
-}
-
-/// A limiter with its way of finding a request's key.
-#[derive(Clone)]
-pub(super) enum Source {
-    Local(Arc<dyn Local>),
-    #[cfg(feature = "redis")]
-    Remote(Arc<Remote>),
-}
-
-impl Source {
-    #[inline]
-    pub fn policy(&self) -> Policy {
-        match self {
-            Self::Local(local) => local.handle(0).policy(),
-            #[cfg(feature = "redis")]
-            Self::Remote(remote) => remote.limiter.policy(),
-        }
-    }
-}
-
-#[cfg(feature = "redis")]
-type KeyOf = dyn Fn(&Head<'_>) -> Option<String> + Send + Sync;
-
-#[cfg(feature = "redis")]
-pub(super) struct Remote {
-    pub limiter: Arc<RedisLimiter>,
-    key: Box<KeyOf>,
-}
-
-#[cfg(feature = "redis")]
-impl Remote {
-    pub fn key(&self, request: &Head<'_>, client: Option<Client>) -> Result<Vec<u8>, NoKey> {
-        let address = || Some(client?.address().to_string().into_bytes());
-        (self.key)(request)
-            .map(String::into_bytes)
-            .or_else(address)
-            .ok_or(NoKey::Missing)
-    }
-}
-
-pub(super) trait Local: Send + Sync {
-    /// The key's fingerprint.
-    fn key(&self, request: &Head<'_>, client: Option<Client>) -> Result<u64, NoKey>;
-
-    fn handle(&self, key: u64) -> Handle<'_>;
-}
-
-impl Local for Limiter {
-    fn key(&self, _: &Head<'_>, _: Option<Client>) -> Result<u64, NoKey> {
-        Ok(0)
-    }
-
-    fn handle(&self, _: u64) -> Handle<'_> {
-        self.handle()
-    }
-}
-
-struct ByKey<K: ?Sized, F>(Arc<KeyedLimiter<K>>, F);
-
-impl<K: ?Sized, F> Local for ByKey<K, F>
-where
-    F: Fn(&KeyedLimiter<K>, &Head<'_>, Option<Client>) -> Result<u64, NoKey> + Send + Sync,
-{
-    fn key(&self, request: &Head<'_>, client: Option<Client>) -> Result<u64, NoKey> {
-        match (self.1(&self.0, request, client), client) {
-            // No text or bytes hash like this, so a client cannot name another's address as its key.
-            (Err(NoKey::Missing), Some(client)) => {
-                Ok(self.0.handle(&(u128::MAX, client.address())).key())
-            }
-            (key, _) => key,
-        }
-    }
-
-    fn handle(&self, key: u64) -> Handle<'_> {
-        Handle::new(Place::Key(&self.0.table, key))
-    }
-}
-
-/// One of a layer's limits. A request that has no key is counted by its client's address, so
-/// leaving the key out is no way round.
+/// One of a layer's limits, here or on Redis. A request that has no key is counted by its client's
+/// address, so leaving the key out is no way round.
 ///
 /// ```
 /// use tickgate::Policy;
 /// use tickgate::http::{Limit, RateLimitLayer};
 ///
-/// let logins = Limit::per_client("sliding_log 5/15min".parse::<Policy>()?)
+/// let failed_logins = Limit::per_client("sliding_log 5/15min".parse::<Policy>()?)
 ///     .named("login")
-///     .when(|request| request.uri.path() == "/login");
-/// let layer = RateLimitLayer::global("1000/s".parse()?).and(logins);
+///     .when(|request| request.uri.path() == "/login")
+///     .count_only(|response| response.status == 401);
+/// let layer = RateLimitLayer::global("1000/s".parse()?).and(failed_logins);
 /// # Ok::<(), tickgate::Error>(())
 /// ```
 #[derive(Clone)]
 #[must_use]
-pub struct Limit {
+pub struct Limit<M = KeepsBody> {
     /// A header key brings a limit on addresses with it.
     pub(super) parts: Vec<Part>,
+    mode: PhantomData<M>,
 }
 
 #[derive(Clone)]
 pub(super) struct Part {
-    pub source: Source,
+    pub gate: Gate,
     pub name: &'static str,
+    /// The name of the whole [`Limit`], by which a handler settles it.
+    pub limit_name: &'static str,
+    key: FindKey,
     cost: Option<FromRequest<u64>>,
     when: Option<FromRequest<bool>>,
+    policy: Option<FromRequest<Option<Policy>>>,
+    most_in_flight: Option<FromRequest<Option<u32>>>,
+    pub counts: Option<Counts>,
+    pub is_settled: bool,
 }
 
 impl Part {
     /// `None` if the limit does not apply.
-    #[inline]
-    pub fn cost_of(&self, request: &Head<'_>) -> Option<u64> {
-        let applies = self.when.as_ref().is_none_or(|applies| applies(request));
-        applies.then(|| self.cost.as_ref().map_or(1, |cost| cost(request)))
+    #[inline(always)]
+    pub fn charge(&self, request: &Head<'_>, clients: &Clients) -> Result<Option<Charge>, NoKey> {
+        if self.when.as_ref().is_some_and(|applies| !applies(request)) {
+            return Ok(None);
+        }
+        Ok(Some(Charge {
+            key: (self.key)(request, clients)?,
+            cost: self.cost.as_ref().map_or(1, |cost| cost(request)),
+            policy: self.policy.as_ref().and_then(|policy| policy(request)),
+            most_in_flight: self.most_in_flight.as_ref().and_then(|most| most(request)),
+        }))
+    }
+
+    /// Whether its grant is needed after the request is admitted.
+    pub fn keeps_grant(&self) -> bool {
+        self.is_settled || self.counts.is_some()
+    }
+}
+
+impl<M> Limit<M> {
+    fn of(
+        name: &'static str,
+        gate: Gate,
+        key: impl Fn(&Head<'_>, &Clients) -> Result<Key, NoKey> + Send + Sync + 'static,
+    ) -> Self {
+        let part = Part {
+            gate,
+            name,
+            limit_name: name,
+            key: Arc::new(key),
+            cost: None,
+            when: None,
+            policy: None,
+            most_in_flight: None,
+            counts: None,
+            is_settled: false,
+        };
+        Self {
+            parts: vec![part],
+            mode: PhantomData,
+        }
+    }
+
+    fn by_client(name: &'static str, gate: Gate, maker: KeyMaker<IpAddr>) -> Self {
+        Self::of(name, gate, move |request, clients| {
+            let origin = clients.origin(request).ok_or(NoKey::Missing)?;
+            Ok(maker.key(&clients.key(origin)).of_client_at(origin))
+        })
+    }
+
+    /// The client's address stands in for a key that is missing.
+    fn by_key<K: ?Sized + 'static>(
+        name: &'static str,
+        (gate, maker): (Gate, KeyMaker<K>),
+        key: impl Fn(&Head<'_>, &dyn MakeKey<K>) -> Result<Key, NoKey> + Send + Sync + 'static,
+    ) -> Self {
+        Self::of(name, gate, move |request, clients| {
+            match key(request, &*maker) {
+                Err(NoKey::Missing) => {
+                    let origin = clients.origin(request).ok_or(NoKey::Missing)?;
+                    Ok(maker.stand_in(clients.key(origin)).of_client_at(origin))
+                }
+                key => key,
+            }
+        })
+    }
+
+    fn each_part(mut self, change: impl Fn(&mut Part)) -> Self {
+        self.parts.iter_mut().for_each(change);
+        self
+    }
+
+    /// Its name in headers, refusals, metrics and events. The defaults are `global`, `client`,
+    /// `key` and `in_flight`.
+    pub fn named(mut self, name: &'static str) -> Self {
+        self.parts[0].name = name;
+        self.each_part(|part| part.limit_name = name)
+    }
+
+    /// Applies it only to the requests for which `applies` is true.
+    pub fn when(self, applies: impl Fn(&Head<'_>) -> bool + Send + Sync + 'static) -> Self {
+        let applies: FromRequest<bool> = Arc::new(applies);
+        self.each_part(|part| part.when = Some(applies.clone()))
     }
 }
 
 impl Limit {
-    pub(super) fn of(name: &'static str, source: Source) -> Self {
-        Self {
-            parts: vec![Part {
-                source,
-                name,
-                cost: None,
-                when: None,
-            }],
-        }
-    }
-
-    fn keyed<K: ?Sized + 'static>(
-        name: &'static str,
-        limiter: Keyed<K>,
-        key: impl Fn(&KeyedLimiter<K>, &Head<'_>, Option<Client>) -> Result<u64, NoKey>
-        + Send
-        + Sync
-        + 'static,
-    ) -> Self {
-        Self::of(name, Source::Local(Arc::new(ByKey(limiter.0, key))))
-    }
-
     /// One limit for all requests.
     pub fn global(limiter: impl Into<GlobalLimiter>) -> Self {
-        Self::of("global", Source::Local(limiter.into().0))
+        Self::of("global", limiter.into().0, |_, _| Ok(Key::Hash(0)))
     }
 
-    /// A limit for each IPv4 address and each IPv6 /64, whose key is its first address.
+    /// A limit for each client, whose key is [its address](super::RateLimitLayer::client_key).
     pub fn per_client(limiter: impl Into<Keyed<IpAddr>>) -> Self {
-        Self::keyed("client", limiter.into(), |limiter, _, client| {
-            Ok(limiter
-                .handle(&client.ok_or(NoKey::Missing)?.address())
-                .key())
-        })
+        let Keyed(gate, maker) = limiter.into();
+        Self::by_client("client", gate, maker)
     }
 
     /// A limit for each value of a header. Clients can invent values, so `per_client` limits each
@@ -220,17 +167,18 @@ impl Limit {
     ) -> Self {
         let mut limit = Self::per_authenticated_header(header, limiter);
         limit.parts.extend(Self::per_client(per_client).parts);
-        limit
+        limit.named("key")
     }
 
     /// A limit for each value of a header that an earlier layer has checked. An empty one counts
     /// as missing, and a repeated one gets a 400.
     pub fn per_authenticated_header(header: HeaderName, limiter: impl Into<Keyed<[u8]>>) -> Self {
-        Self::keyed("key", limiter.into(), move |limiter, request, _| {
+        let Keyed(gate, maker) = limiter.into();
+        Self::by_key("key", (gate, maker), move |request, maker| {
             let mut values = request.headers.get_all(&header).into_iter();
             match (values.next(), values.next()) {
                 (_, Some(_)) => Err(NoKey::Repeated),
-                (Some(value), _) if !value.is_empty() => Ok(limiter.handle(value.as_bytes()).key()),
+                (Some(value), _) if !value.is_empty() => Ok(maker.key(value.as_bytes())),
                 _ => Err(NoKey::Missing),
             }
         })
@@ -238,65 +186,113 @@ impl Limit {
 
     /// A limit for each key that `key` returns, such as a user that an earlier layer has put in
     /// the extensions. If clients can invent the key, add [`per_client`](Self::per_client) too.
-    pub fn per_key<K: Hash + 'static>(
+    pub fn per_key<K: 'static>(
         limiter: impl Into<Keyed<K>>,
         key: impl Fn(&Head<'_>) -> Option<K> + Send + Sync + 'static,
     ) -> Self {
-        Self::keyed("key", limiter.into(), move |limiter, request, _| {
-            Ok(limiter.handle(&key(request).ok_or(NoKey::Missing)?).key())
+        let Keyed(gate, maker) = limiter.into();
+        Self::by_key("key", (gate, maker), move |request, maker| {
+            Ok(maker.key(&key(request).ok_or(NoKey::Missing)?))
         })
     }
 
-    /// Its name in headers, metrics and events. The defaults are `global`, `client` and `key`.
-    pub fn named(mut self, name: &'static str) -> Self {
-        self.parts[0].name = name;
-        self
-    }
-
-    /// What a request costs here, instead of one.
-    pub fn cost(mut self, cost: impl Fn(&Head<'_>) -> u64 + Send + Sync + 'static) -> Self {
-        let cost: FromRequest<u64> = Arc::new(cost);
-        self.parts
-            .iter_mut()
-            .for_each(|part| part.cost = Some(cost.clone()));
-        self
-    }
-
-    /// Applies it only to the requests for which `applies` is true.
-    pub fn when(mut self, applies: impl Fn(&Head<'_>) -> bool + Send + Sync + 'static) -> Self {
-        let applies: FromRequest<bool> = Arc::new(applies);
-        self.parts
-            .iter_mut()
-            .for_each(|part| part.when = Some(applies.clone()));
-        self
-    }
-}
-
-#[cfg(feature = "redis")]
-impl Limit {
-    /// A limit for each client's address that all instances share.
+    /// [`per_client`](Self::per_client), for a limit that all instances share.
+    #[cfg(feature = "redis")]
     pub fn per_client_on_redis(limiter: impl Into<Arc<RedisLimiter>>) -> Self {
-        Self::per_key_on_redis(limiter, |_| None).named("client")
+        Self::per_client(limiter.into())
     }
 
-    /// A limit for each key that all instances share. A constant key makes it one global limit.
-    ///
-    /// Redis is asked only for requests that the layer's local limits have admitted, and those are
-    /// refunded if it refuses. Limits on Redis are asked in turn, and are never refunded.
+    /// [`per_key`](Self::per_key), for a limit that all instances share. A constant key makes it
+    /// one global limit.
+    #[cfg(feature = "redis")]
     pub fn per_key_on_redis(
         limiter: impl Into<Arc<RedisLimiter>>,
         key: impl Fn(&Head<'_>) -> Option<String> + Send + Sync + 'static,
     ) -> Self {
-        let remote = Remote {
-            limiter: limiter.into(),
-            key: Box::new(key),
-        };
-        Self::of("key", Source::Remote(Arc::new(remote)))
+        Self::per_key(limiter.into(), key)
+    }
+
+    /// What a request costs here, instead of one.
+    pub fn cost(self, cost: impl Fn(&Head<'_>) -> u64 + Send + Sync + 'static) -> Self {
+        let cost: FromRequest<u64> = Arc::new(cost);
+        self.each_part(|part| part.cost = Some(cost.clone()))
+    }
+
+    /// Takes the policy from the request, such as a customer's plan. `None` means the limiter's.
+    ///
+    /// It must have the limiter's algorithm, as for [`with_policy`](crate::Handle::with_policy).
+    /// A `ShardedLimiter` has one policy at a time, and keeps the last one given.
+    pub fn policy(
+        mut self,
+        policy: impl Fn(&Head<'_>) -> Option<Policy> + Send + Sync + 'static,
+    ) -> Self {
+        self.parts[0].policy = Some(Arc::new(policy));
+        self
+    }
+
+    /// Counts a request only if `counts` is true of its response, such as a failed login.
+    ///
+    /// Every request is charged when it comes, and refunded if its response does not count. So
+    /// requests that are sent at once get no more tries. One that never gets a response counts.
+    pub fn count_only(
+        self,
+        counts: impl Fn(&ResponseHead<'_>) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        let counts: Counts = Arc::new(counts);
+        self.each_part(|part| part.counts = Some(counts.clone()))
+    }
+
+    /// Makes the cost an estimate, which the handler can correct through the request's
+    /// [`Settlement`](super::Settlement).
+    pub fn settled_by_handler(self) -> Self {
+        self.each_part(|part| part.is_settled = true)
     }
 }
 
-impl fmt::Debug for Limit {
+impl Limit<WrapsBody> {
+    /// A limit on the requests in flight for each key that `key` returns. A request holds its
+    /// place until its response's body ends or is dropped.
+    ///
+    /// ```
+    /// use tickgate::ConcurrencyLimiter;
+    /// use tickgate::http::{Limit, RateLimitLayer};
+    ///
+    /// let users = ConcurrencyLimiter::<String>::new(8, 10_000)?;
+    /// let limit = Limit::in_flight(users, |request| request.extensions.get::<String>().cloned());
+    /// let app: axum::Router = axum::Router::new().layer(RateLimitLayer::new(limit));
+    /// # Ok::<(), tickgate::Error>(())
+    /// ```
+    pub fn in_flight<K: 'static>(
+        limiter: impl Into<InFlight<K>>,
+        key: impl Fn(&Head<'_>) -> Option<K> + Send + Sync + 'static,
+    ) -> Self {
+        let InFlight(gate, maker) = limiter.into();
+        Self::by_key("in_flight", (gate, maker), move |request, maker| {
+            Ok(maker.key(&key(request).ok_or(NoKey::Missing)?))
+        })
+    }
+
+    /// As [`in_flight`](Self::in_flight), for each client's address.
+    pub fn in_flight_per_client(limiter: impl Into<InFlight<IpAddr>>) -> Self {
+        let InFlight(gate, maker) = limiter.into();
+        Self::by_client("in_flight", gate, maker)
+    }
+
+    /// Takes the most calls in flight from the request. `None` means the limiter's, and zero
+    /// refuses the request.
+    pub fn at_most(
+        mut self,
+        most: impl Fn(&Head<'_>) -> Option<u32> + Send + Sync + 'static,
+    ) -> Self {
+        self.parts[0].most_in_flight = Some(Arc::new(most));
+        self
+    }
+}
+
+impl<M> fmt::Debug for Limit<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Limit").finish_non_exhaustive()
+        f.debug_struct("Limit")
+            .field("name", &self.parts[0].name)
+            .finish_non_exhaustive()
     }
 }

@@ -11,20 +11,32 @@
 //! `app.into_make_service_with_connect_info::<SocketAddr>()`. With tonic, turn on this crate's
 //! feature `tonic`. With plain hyper, insert the connection's `SocketAddr`.
 
+mod admit;
+mod body;
 mod client;
-mod decide;
+mod forwarded;
+mod gate;
 mod head;
+mod key;
 mod layer;
 mod limit;
+mod limiters;
+mod quota;
 mod report;
 mod response;
 mod service;
+mod settlement;
 
-pub use client::ProxyHeader;
-pub use decide::Mode;
-pub use head::Head;
+pub use admit::Mode;
+pub use body::{BodyMode, InFlightBody, KeepsBody, WrapsBody};
+pub use forwarded::ProxyHeader;
+pub use head::{Head, ResponseHead};
 pub use ipnet::IpNet;
+#[cfg(feature = "redis")]
+pub use key::RedisKey;
 pub use layer::RateLimitLayer;
-pub use limit::{GlobalLimiter, Keyed, Limit};
+pub use limit::Limit;
+pub use limiters::{GlobalLimiter, InFlight, Keyed};
 pub use response::{EmptyResponse, Refusal, Respond};
 pub use service::{RateLimit, ResponseFuture};
+pub use settlement::Settlement;

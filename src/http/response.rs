@@ -1,22 +1,17 @@
 //! What a client is told.
 
-use std::time::Duration;
-
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
-use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
-use smallvec::SmallVec;
+use http::{HeaderValue, Response, StatusCode};
 
 use super::head::Head;
-use crate::decision::Denied;
-use crate::policy::Rate;
+use super::quota::{number, seconds};
+use crate::decision::{Denied, Reason};
 
-/// The largest integer of a structured field (RFC 9651).
-const MAX_INTEGER: u64 = 999_999_999_999_999;
 const INVALID_ARGUMENT: &str = "3";
 const RESOURCE_EXHAUSTED: &str = "8";
 const INTERNAL: &str = "13";
 
-/// Why a request was refused.
+/// Why a request was refused. The response has one in its extensions, for outer layers.
 #[derive(Clone, Copy, Debug)]
 pub struct Refusal {
     pub(super) limit: &'static str,
@@ -24,7 +19,8 @@ pub struct Refusal {
 }
 
 impl Refusal {
-    /// The name of the limit with the longest wait.
+    /// The name of the limit that refused. If several local rate limits did, or several on Redis,
+    /// it is the one with the longest wait.
     pub fn limit(&self) -> &'static str {
         self.limit
     }
@@ -97,135 +93,34 @@ pub(super) fn refused<B: Default>(
     respond: &impl Respond<B>,
     refusal: &Refusal,
 ) -> Response<B> {
-    let mut response = grpc(request, RESOURCE_EXHAUSTED, "rate limit reached")
-        .unwrap_or_else(|| respond.respond(refusal));
+    let grpc = grpc(request, RESOURCE_EXHAUSTED, "rate limit reached");
+    let pushback = pushback(refusal.denied).filter(|_| grpc.is_some());
+    let mut response = grpc.unwrap_or_else(|| respond.respond(refusal));
     if let Some(wait) = refusal.denied.retry_after() {
         response
             .headers_mut()
             .insert(RETRY_AFTER, number(seconds(wait)));
     }
+    if let Some(pushback) = pushback {
+        response
+            .headers_mut()
+            .insert("grpc-retry-pushback-ms", pushback.into());
+    }
+    response.extensions_mut().insert(*refusal);
     response
 }
 
-/// Rounded up, so that a client that waits this long passes.
-fn seconds(time: Duration) -> u64 {
-    time.as_secs() + u64::from(time.subsec_nanos() > 0)
-}
-
-/// Most of these are small, and a static value needs no allocation.
-fn number(number: u64) -> HeaderValue {
-    static SMALL: std::sync::LazyLock<Vec<String>> =
-        std::sync::LazyLock::new(|| (0..1024).map(|number| number.to_string()).collect());
-    match SMALL.get(number.min(1024) as usize) {
-        Some(text) => HeaderValue::from_static(text),
-        None => {
-            HeaderValue::from_str(itoa::Buffer::new().format(number)).expect("digits are valid")
-        }
-    }
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Headers {
-    pub standard: bool,
-    pub legacy: bool,
-}
-
-/// Where a client stands with one limit.
-#[derive(Clone, Copy)]
-pub(super) struct Quota {
-    headers: Headers,
-    limit: &'static str,
-    amount: u64,
-    /// In seconds, like the reset.
-    window: u64,
-    remaining: u64,
-    reset: u64,
-}
-
-impl Quota {
-    #[inline]
-    pub fn new(
-        headers: Headers,
-        limit: &'static str,
-        rate: Rate,
-        remaining: u64,
-        reset: Duration,
-    ) -> Self {
-        // The window is whole seconds, so another period is stretched with its amount.
-        let window = seconds(rate.period());
-        let amount = match rate.period().subsec_nanos() {
-            0 => rate.amount(),
-            _ => {
-                (u128::from(rate.amount()) * Duration::from_secs(window).as_nanos()
-                    / rate.period().as_nanos()) as u64
-            }
-        };
-        Self {
-            headers,
-            limit,
-            amount,
-            window,
-            remaining,
-            reset: seconds(reset),
-        }
-    }
-
-    /// The standard fields follow draft-ietf-httpapi-ratelimit-headers-11. They are lists, so
-    /// they are added to those of a layer further in.
-    pub fn write(&self, headers: &mut HeaderMap) {
-        let Self { amount, window, .. } = *self;
-        if self.headers.standard {
-            headers.append(
-                const { HeaderName::from_static("ratelimit-policy") },
-                self.item([(b";q=", amount), (b";w=", window)]),
-            );
-            headers.append(
-                const { HeaderName::from_static("ratelimit") },
-                self.item([(b";r=", self.remaining), (b";t=", self.reset)]),
-            );
-        }
-        if self.headers.legacy {
-            headers.insert(
-                const { HeaderName::from_static("x-ratelimit-limit") },
-                number(amount),
-            );
-            headers.insert(
-                const { HeaderName::from_static("x-ratelimit-remaining") },
-                number(self.remaining),
-            );
-            headers.insert(
-                const { HeaderName::from_static("x-ratelimit-reset") },
-                number(self.reset),
-            );
-        }
-    }
-
-    /// The limit's name as a structured-field string, which is printable ASCII, with parameters.
-    #[inline]
-    fn item(&self, parameters: [(&[u8; 3], u64); 2]) -> HeaderValue {
-        let mut buffer = SmallVec::<[u8; 96]>::from_elem(0, 2 * self.limit.len() + 38);
-        let (item, mut length) = (&mut *buffer, 0);
-        let mut write = |bytes: &[u8]| {
-            item[length..][..bytes.len()].copy_from_slice(bytes);
-            length += bytes.len();
-        };
-        write(b"\"");
-        for byte in self.limit.bytes() {
-            match byte {
-                b'"' | b'\\' => write(&[b'\\', byte]),
-                b' '..=b'~' => write(&[byte]),
-                _ => write(b"?"),
-            }
-        }
-        write(b"\"");
-        for (name, value) in parameters {
-            write(name);
-            write(
-                itoa::Buffer::new()
-                    .format(value.min(MAX_INTEGER))
-                    .as_bytes(),
-            );
-        }
-        HeaderValue::from_bytes(&item[..length]).expect("printable ASCII is valid")
+/// The milliseconds after which a gRPC client should try again, or a negative number for never
+/// (gRFC A6). Where nobody knows, there is none, and the client backs off by itself.
+fn pushback(denied: Denied) -> Option<i32> {
+    match (denied.retry_after(), denied.reason()) {
+        (Some(wait), _) => Some(
+            wait.as_nanos()
+                .div_ceil(1_000_000)
+                .try_into()
+                .unwrap_or(i32::MAX),
+        ),
+        (None, Reason::TooManyInFlight | Reason::TooManyKeys) => None,
+        (None, _) => Some(-1),
     }
 }

@@ -66,6 +66,16 @@ impl Handle<'_> {
         }
     }
 
+    /// How long until the limit has more permits than `grant` left it with.
+    #[cfg(feature = "tower")]
+    pub(crate) fn wait_for_more(&self, grant: &Grant) -> Nanos {
+        let more = self.peek(grant.remaining().saturating_add(1));
+        more.err()
+            .and_then(|denied| denied.retry_after())
+            .unwrap_or_default()
+            .into()
+    }
+
     /// As [`Self::try_acquire`], with the grant written in place, which is quicker than moving it.
     /// It may pass by `reading`, an earlier one of the limit's own clock.
     #[inline(never)]
@@ -98,7 +108,7 @@ impl Handle<'_> {
 
     /// Keeps a second copy of the fast path out of [`Self::take_into`].
     #[inline(never)]
-    fn try_acquire_slowly(&self, cost: u64) -> Decision {
+    pub(crate) fn try_acquire_slowly(&self, cost: u64) -> Decision {
         self.try_acquire(cost)
     }
 
@@ -115,7 +125,10 @@ impl Handle<'_> {
     #[inline(always)]
     fn decide(&self, request: Request, intent: Intent) -> Decision {
         match self.place {
-            Place::Whole(shared, word) => decide_in_word((shared, word), request, intent),
+            Place::Whole(shared, word) => match &self.policy {
+                None => decide_in_word((shared, word), request, intent),
+                policy => by_fields(decide_any(self.place, policy.as_ref(), request, intent)),
+            },
             Place::Key(table, key) => match &self.policy {
                 None => decide_in_word((table, key), request, intent),
                 policy => by_fields(decide_on_heap::<false>(

@@ -139,7 +139,7 @@ impl<'a> Handle<'a> {
 
     /// What this limit's grants have for their owner.
     #[inline]
-    pub(super) fn owner(&self) -> u64 {
+    pub(crate) fn owner(&self) -> u64 {
         self.shared().id ^ self.key()
     }
 

@@ -196,6 +196,11 @@ impl RedisConcurrencyHandle<'_> {
         })
     }
 
+    /// The most calls that the key may have in flight, for calls through this handle.
+    pub fn limit(&self) -> u32 {
+        self.limit as u32
+    }
+
     /// As [`RedisConcurrencyLimiter::try_acquire`].
     ///
     /// # Errors

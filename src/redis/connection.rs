@@ -153,7 +153,7 @@ impl RedisConnection {
     }
 
     /// Labels the metrics with a limit's name, and starts to dial if there is a runtime.
-    pub(super) fn add_limit(&self, name: &str) {
+    pub(crate) fn add_limit(&self, name: &str) {
         lock(&self.0.health).add_limit(name);
         let (link, session) = (self.0.clone(), self.0.session.load_full());
         if let (Ok(runtime), false) = (Handle::try_current(), session.is_dialled()) {

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::IpAddr;
+use std::num::NonZeroU32;
 use std::time::Duration;
 
 use smallvec::SmallVec;
@@ -45,6 +46,8 @@ pub struct RedisHandle<'a> {
     own_policy: Option<Policy>,
     /// The address by which the HTTP layer knew this client in format 1.
     pub(crate) old_address: Option<IpAddr>,
+    /// Whether its grants are to have [`Self::more_after`].
+    pub(crate) tells_more: bool,
 }
 
 /// How to go about a decision.
@@ -62,6 +65,7 @@ impl<'a> RedisHandle<'a> {
             hash: limit.hash(key),
             own_policy: None,
             old_address: None,
+            tells_more: false,
         }
     }
 
@@ -267,7 +271,7 @@ impl<'a> RedisHandle<'a> {
         let is_leaky = matches!(policy.0, Kind::LeakyBucket { .. });
         let reach = max_wait.min(Nanos::YEAR.times(if is_leaky { 10 } else { 1 }));
         let mut operation = self.operation(code, cost, reach.0 / MICROSECOND);
-        operation.terms.reach = reach;
+        (operation.terms.reach, operation.tells_more) = (reach, self.tells_more);
         let Some(last) = memory::recall(self.hash) else {
             return Plan::Ask(operation, false);
         };
@@ -383,6 +387,15 @@ impl<'a> RedisHandle<'a> {
         }
     }
 
+    /// How long after `grant` a sliding window or a log has one permit more.
+    #[cfg(feature = "tower")]
+    pub(crate) fn more_after(&self, grant: &Grant) -> Option<Nanos> {
+        if grant.receipt.owner == self.hash {
+            return Some(Nanos::SECOND.times(grant.receipt.epoch().into()));
+        }
+        (self.limit.client.outage == Outage::Share).then(|| self.share().wait_for_more(grant))
+    }
+
     fn share(&self) -> Handle<'a> {
         let (limit, default) = (self.limit, self.limit.default.load().policy);
         limit
@@ -399,7 +412,7 @@ fn refusal(status: Status, wait: Nanos, remaining: Remaining) -> Denied {
     }
 }
 
-/// Its receipt holds the [`Booking`].
+/// Its receipt holds the [`Booking`] and [`Reply::more_after`].
 fn grant(reply: &Reply, owner: u64) -> Grant {
     Grant {
         cost: reply.cost,
@@ -413,7 +426,7 @@ fn grant(reply: &Reply, owner: u64) -> Grant {
             owner,
             decided: Nanos(reply.booking.epoch),
             before: State(reply.booking.entry),
-            ..Receipt::NONE
+            stamp: Receipt::stamp(reply.more_after, NonZeroU32::MIN),
         },
     }
 }

@@ -43,7 +43,7 @@ static SOURCE: LazyLock<String> = LazyLock::new(|| {
 
 /// Starts every key. The number changes whenever a stored value would be read differently.
 pub(super) const PREFIX: &str = "tickgate:2:";
-const REPLY_SIZE: usize = 49;
+const REPLY_SIZE: usize = 53;
 /// On a test's clock keys still expire by the server's, and must not do so first.
 const TEST_LINGER: Duration = Duration::from_secs(3600);
 
@@ -104,6 +104,8 @@ pub(super) struct Reply {
     pub figure: u64,
     pub remaining: Remaining,
     pub booking: Booking,
+    /// See [`Operation::tells_more`].
+    pub more_after: u32,
 }
 
 impl Reply {
@@ -123,6 +125,9 @@ pub(super) struct Operation {
     pub format_1_keys: Vec<String>,
     /// Sent with an import or a scan, and replaced by what a read or a scan finds.
     pub text: Vec<u8>,
+    /// Whether a grant from a sliding window or a log should tell in how many seconds there is one
+    /// permit more.
+    pub tells_more: bool,
     pub reply: Reply,
 }
 
@@ -137,12 +142,14 @@ impl Operation {
             booking: Booking::default(),
             format_1_keys: Vec::new(),
             text: Vec::new(),
+            tells_more: false,
             reply: Reply {
                 status: Status::Done,
                 cost: 0,
                 figure: 0,
                 remaining: Remaining::NONE,
                 booking: Booking::default(),
+                more_after: 0,
             },
         }
     }
@@ -163,6 +170,7 @@ impl Operation {
         is_plain(self)
             && is_plain(other)
             && (&self.key, self.cost, self.terms) == (&other.key, other.cost, other.terms)
+            && self.tells_more == other.tells_more
             && self.terms.policy.rate().is_some()
     }
 
@@ -171,14 +179,10 @@ impl Operation {
         use Status::{Done, ForeignValue, HasFormat1, Paused, Spent, TooLarge};
         let statuses = [Done, Spent, Paused, TooLarge, HasFormat1, ForeignValue];
         let status = *statuses.get(usize::from(*bytes.split_off_first()?))?;
-        let numbers: [[u8; 8]; 6] = bytes
-            .split_off(..REPLY_SIZE - 1)?
-            .as_chunks()
-            .0
-            .try_into()
-            .ok()?;
+        let numbers: [[u8; 8]; 6] = bytes.split_off(..48)?.as_chunks().0.try_into().ok()?;
         let [cost, figure, permits, reset, epoch, entry] =
             numbers.map(|number| f64::from_le_bytes(number) as u64);
+        let more_after = u32::from_le_bytes(bytes.split_off(..4)?.try_into().ok()?);
         if self.code >= Code::Read {
             self.text = bytes.split_off(..cost as usize)?.to_vec();
         }
@@ -188,6 +192,7 @@ impl Operation {
             figure,
             remaining: Remaining::new(permits, Nanos(reset).times(MICROSECOND)),
             booking: Booking { epoch, entry },
+            more_after,
         };
         Some(())
     }
@@ -357,7 +362,12 @@ impl<'a> Batch<'a> {
                     .flat_map(|place| (place as u16).to_le_bytes()),
             );
         };
-        bytes.extend([*code as u8, (!stays_open).into(), *times]);
+        bytes.extend([
+            *code as u8,
+            (!stays_open).into(),
+            *times,
+            operation.tells_more.into(),
+        ]);
         put_places(bytes, [key, policy]);
         put_numbers(bytes, [operation.cost, operation.argument]);
         put_places(bytes, [extra, operation.format_1_keys.len()]);

@@ -202,6 +202,23 @@ impl ShardedLimiter {
         leasable.unwrap_or_else(|| self.central.available())
     }
 
+    #[cfg(feature = "tower")]
+    pub(crate) fn central(&self) -> &Limiter {
+        &self.central
+    }
+
+    /// As [`Limiter::settle`]. A lease's permits came from the central bucket, and go back there.
+    #[cfg(feature = "tower")]
+    pub(crate) fn settle(&self, mut grant: Grant, true_cost: u64) {
+        let central = self.central.handle();
+        if matches!(self.policy().0, Kind::TokenBucket { .. }) {
+            let epoch = self.central.shared.refunds.epoch();
+            grant.receipt.owner = central.owner();
+            grant.receipt.stamp = crate::decision::Receipt::stamp(epoch, grant.receipt.layout());
+        }
+        central.settle(grant, true_cost);
+    }
+
     /// Identifies this limiter and epoch to the lease cache, which serves all limiters.
     #[inline(always)]
     fn owner(&self, epoch: u32) -> u64 {

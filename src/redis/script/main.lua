@@ -12,7 +12,7 @@
 local TAKE, TAKE_UP_TO, CHECK, TAKE_CHECKED, PEEK, SETTLE, RENEW, PAUSE, LOWER, RESET = 0, 1, 2, 3, 4, 5, 6, 7, 8, 9
 local KEEP_RECEIPT, IMPORT, READ, SCAN = 10, 11, 12, 13
 local DONE, SPENT, PAUSED, TOO_LARGE, HAS_FORMAT_1, FOREIGN_VALUE = 0, 1, 2, 3, 4, 5
-local OPERATION_SIZE = 43
+local OPERATION_SIZE = 44
 
 local now, linger, receipt_life, batch_id, key_count, is_cluster, has_log = unpack_from('<dddc8HBB', ARGV[1])
 if now < 0 then
@@ -63,10 +63,10 @@ local at, answered, has_check_failed, last_code = 1, 0, false, nil
 while at < #operations do
   -- One take stands for `times` equal calls. A grant answers as many as its cost covers, and a
   -- refusal answers the rest.
-  local code, closes_record, times, index, policy_index, cost, argument, rest_at =
-    unpack_from('<BBBHHdd', operations, at)
+  local code, closes_record, times, tells_more, index, policy_index, cost, argument, rest_at =
+    unpack_from('<BBBBHHdd', operations, at)
   local calls = 1
-  local status, taken, wait, permits, reset, number, found = DONE, 0, 0, 0, 0, 0, nil
+  local status, taken, wait, permits, reset, number, more, found = DONE, 0, 0, 0, 0, 0, 0, nil
 
   -- `break` goes on to the reply.
   repeat
@@ -149,6 +149,9 @@ while at < #operations do
       elseif code ~= CHECK and not is_unlimited then
         -- A bucket has entries only for reservations.
         taken, number, is_dirty = cost, (kind > LEAKY_BUCKET or wait > 0) and last or 0, true
+        if tells_more == 1 and kind >= SLIDING_WINDOW and permits < amount then
+          more = select(3, decide(math.max(0, permits) + 1, start, -1)) - start
+        end
       end
     end
 
@@ -170,7 +173,7 @@ while at < #operations do
   end
   if code ~= KEEP_RECEIPT then
     reply_count, last_code = reply_count + 1, code
-    local reply = pack('<Bdddddd', status, taken, wait, permits, reset, epoch or 0, number)
+    local reply = pack('<BddddddI4', status, taken, wait, permits, reset, epoch or 0, number, (more + 999999) / 1e6)
     replies[reply_count] = found and reply .. found or reply
   end
 

@@ -1,0 +1,108 @@
+//! Holding a request's places among the calls in flight until its response's body ends.
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use http::Response;
+use http_body::{Body, Frame, SizeHint};
+use pin_project_lite::pin_project;
+
+use super::gate::HeldPlace;
+
+/// What a layer does to response bodies: [`KeepsBody`] or [`WrapsBody`]. It follows from the
+/// layer's limits, so you need to name it only to write the layer's type.
+pub trait BodyMode: sealed::Wrap {}
+
+/// Marks a layer that passes response bodies on as they are.
+#[derive(Clone, Copy, Debug)]
+pub struct KeepsBody;
+
+/// Marks a layer that limits calls in flight, whose response bodies are [`InFlightBody`].
+#[derive(Clone, Copy, Debug)]
+pub struct WrapsBody;
+
+impl BodyMode for KeepsBody {}
+impl BodyMode for WrapsBody {}
+
+pub(super) mod sealed {
+    use super::{BodyMode, HeldPlace, InFlightBody, KeepsBody, Response, WrapsBody};
+
+    pub trait Wrap {
+        type Body<B>;
+        /// The mode of a layer in mode `M`, once it has a limit in this one too.
+        type AddedTo<M: BodyMode>: BodyMode;
+
+        fn wrap<B>(
+            response: Response<B>,
+            places: impl FnOnce() -> Vec<HeldPlace>,
+        ) -> Response<Self::Body<B>>;
+    }
+
+    impl Wrap for KeepsBody {
+        type Body<B> = B;
+        type AddedTo<M: BodyMode> = M;
+
+        #[inline(always)]
+        fn wrap<B>(response: Response<B>, _: impl FnOnce() -> Vec<HeldPlace>) -> Response<B> {
+            response
+        }
+    }
+
+    impl Wrap for WrapsBody {
+        type Body<B> = InFlightBody<B>;
+        type AddedTo<M: BodyMode> = Self;
+
+        fn wrap<B>(
+            response: Response<B>,
+            places: impl FnOnce() -> Vec<HeldPlace>,
+        ) -> Response<InFlightBody<B>> {
+            response.map(|body| InFlightBody {
+                body,
+                places: places(),
+            })
+        }
+    }
+}
+
+pin_project! {
+    /// A response's body, which frees its request's places when it ends, fails or is dropped.
+    #[derive(Default)]
+    pub struct InFlightBody<B> {
+        #[pin]
+        body: B,
+        places: Vec<HeldPlace>,
+    }
+}
+
+impl<B: Body> Body for InFlightBody<B> {
+    type Data = B::Data;
+    type Error = B::Error;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
+        let mut this = self.project();
+        let frame = ready!(this.body.as_mut().poll_frame(context));
+        // The places are free before the client has the last bytes, and so before its next request.
+        if !matches!(&frame, Some(Ok(frame)) if frame.is_data()) || this.body.is_end_stream() {
+            this.places.clear();
+        }
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+impl<B: fmt::Debug> fmt::Debug for InFlightBody<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("InFlightBody").field(&self.body).finish()
+    }
+}
