@@ -3,7 +3,6 @@
 use std::sync::{LazyLock, OnceLock};
 use std::time::Duration;
 
-use http::header::Entry;
 use http::{HeaderMap, HeaderName, HeaderValue};
 use smallvec::SmallVec;
 
@@ -88,61 +87,35 @@ impl Quota {
     /// The standard fields follow draft-ietf-httpapi-ratelimit-headers-11. If an inner layer or an
     /// upstream has already told of a limit that is as tight, its fields stay.
     pub fn write(&self, headers: &mut HeaderMap) {
-        if self.headers.standard {
-            let standing = self
-                .terms
-                .item([(b";r=", self.remaining), (b";t=", self.more_after.into())]);
-            let name = const { HeaderName::from_static("ratelimit") };
-            if self.set_if_tighter(headers.entry(name), standing, Some("r=")) {
-                let name = const { HeaderName::from_static("ratelimit-policy") };
-                headers.insert(
-                    name,
-                    self.terms.value(|values| &values.policy, Terms::policy),
-                );
-            }
+        const STANDING: HeaderName = HeaderName::from_static("ratelimit");
+        const REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
+        let terms = &self.terms;
+        if self.headers.standard && !self.is_outdone(headers, &STANDING, "r=") {
+            let name = const { HeaderName::from_static("ratelimit-policy") };
+            headers.insert(name, terms.value(|values| &values.policy, Terms::policy));
+            let figures = [(b";r=", self.remaining), (b";t=", self.more_after.into())];
+            headers.insert(STANDING, terms.item(figures));
         }
-        let name = const { HeaderName::from_static("x-ratelimit-remaining") };
-        if self.headers.legacy
-            && self.set_if_tighter(headers.entry(name), number(self.remaining), None)
-        {
+        if self.headers.legacy && !self.is_outdone(headers, &REMAINING, "") {
             let name = const { HeaderName::from_static("x-ratelimit-limit") };
-            headers.insert(
-                name,
-                self.terms.value(|values| &values.amount, Terms::amount),
-            );
+            headers.insert(name, terms.value(|values| &values.amount, Terms::amount));
+            headers.insert(REMAINING, number(self.remaining));
             let name = const { HeaderName::from_static("x-ratelimit-reset") };
             headers.insert(name, number(self.reset_after.into()));
         }
     }
 
-    /// Tells whether it has set the field. What remains is in the field's `parameter`, or else is
-    /// the whole of it.
+    /// Whether the field already tells of no more than this, in a number that follows `prefix`.
     #[inline]
-    fn set_if_tighter(
-        &self,
-        field: Entry<'_, HeaderValue>,
-        value: HeaderValue,
-        parameter: Option<&str>,
-    ) -> bool {
-        match field {
-            Entry::Vacant(field) => _ = field.insert(value),
-            Entry::Occupied(mut field) => {
-                let texts = field.iter().filter_map(|value| value.to_str().ok());
-                let pieces = texts.flat_map(|text| text.split([',', ';']));
-                let mut figures = pieces.filter_map(|piece| {
-                    piece
-                        .trim()
-                        .strip_prefix(parameter.unwrap_or(""))?
-                        .parse::<u64>()
-                        .ok()
-                });
-                if figures.any(|remaining| remaining <= self.remaining) {
-                    return false;
-                }
-                field.insert(value);
-            }
-        }
-        true
+    fn is_outdone(&self, headers: &HeaderMap, field: &HeaderName, prefix: &str) -> bool {
+        let texts = headers
+            .get_all(field)
+            .into_iter()
+            .filter_map(|value| value.to_str().ok());
+        let pieces = texts.flat_map(|text| text.split([',', ';']));
+        pieces
+            .filter_map(|piece| piece.trim().strip_prefix(prefix)?.parse::<u64>().ok())
+            .any(|remaining| remaining <= self.remaining)
     }
 }
 
