@@ -1,8 +1,13 @@
-//! Real `redis-server` processes on loopback.
+//! Real `redis-server` processes on loopback. `REDIS_SERVER` names another program, such as Valkey.
+
+#[allow(dead_code, reason = "only the tests of failures use it")]
+pub mod proxy;
 
 use std::net::TcpListener;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
+
+const CONFIG: &str = "server.conf";
 
 pub struct Server {
     pub port: u16,
@@ -31,6 +36,7 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     }
 }
 
+#[allow(dead_code, reason = "each test file uses a part")]
 impl Server {
     pub fn new() -> Self {
         Self::with(Vec::new())
@@ -43,57 +49,69 @@ impl Server {
             directory: tempfile::tempdir().unwrap(),
             process: None,
         };
+        // A sentinel needs a file that it can rewrite.
+        std::fs::write(server.directory.path().join(CONFIG), "").unwrap();
         server.start();
         server
     }
 
+    /// A replica that has caught up with `primary`.
+    pub fn replica_of(primary: &Self) -> Self {
+        primary.run::<()>(&["CONFIG", "SET", "repl-diskless-sync-delay", "0"]);
+        let replica = Self::new();
+        replica.follow(primary);
+        eventually("a replica", || {
+            replica.info("master_link_status").as_deref() == Some("up")
+        });
+        replica
+    }
+
+    pub fn follow(&self, primary: &Self) {
+        self.run::<()>(&["REPLICAOF", "127.0.0.1", &primary.port.to_string()]);
+    }
+
+    /// A sentinel that watches `primary` under `name`, and decides on a failover alone.
+    pub fn sentinel(name: &str, primary: &Self) -> Self {
+        let sentinel = Self::with(vec!["--sentinel".into()]);
+        let port = primary.port.to_string();
+        sentinel.run::<()>(&["SENTINEL", "MONITOR", name, "127.0.0.1", &port, "1"]);
+        sentinel
+    }
+
     pub fn cluster() -> [Self; 3] {
-        let node = || {
-            Self::with(
-                [
-                    "--cluster-enabled",
-                    "yes",
-                    "--cluster-port",
-                    &free_port().to_string(),
-                ]
-                .map(String::from)
-                .into(),
-            )
-        };
-        let nodes = [node(), node(), node()];
-        for (node, slots) in
-            nodes
-                .iter()
-                .zip([["0", "5460"], ["5461", "10922"], ["10923", "16383"]])
-        {
-            node.run::<()>(&["CLUSTER", "ADDSLOTSRANGE", slots[0], slots[1]]);
-            node.run::<()>(&[
-                "CLUSTER",
-                "MEET",
-                "127.0.0.1",
-                &nodes[0].port.to_string(),
-                &nodes[0].options[3],
-            ]);
-        }
-        let is_up = |node: &Self| {
-            node.run::<String>(&["CLUSTER", "INFO"])
-                .contains("cluster_state:ok")
-        };
-        eventually("a cluster", || nodes.iter().all(is_up));
+        let nodes = [(); 3].map(|()| Self::cluster_node());
+        Self::join(&nodes);
         nodes
     }
 
+    /// A node that belongs to no cluster until it is given to `join`.
+    pub fn cluster_node() -> Self {
+        let bus = free_port().to_string();
+        let options = ["--cluster-enabled", "yes", "--cluster-port", &bus];
+        Self::with(options.map(String::from).into())
+    }
+
+    /// Makes a cluster in which each node has a third of the slots, in order.
+    pub fn join(nodes: &[Self; 3]) {
+        let thirds = [["0", "5460"], ["5461", "10922"], ["10923", "16383"]];
+        let (port, bus) = (nodes[0].port.to_string(), &nodes[0].options[3]);
+        for (node, [first, last]) in nodes.iter().zip(thirds) {
+            node.run::<()>(&["CLUSTER", "ADDSLOTSRANGE", first, last]);
+            node.run::<()>(&["CLUSTER", "MEET", "127.0.0.1", &port, bus]);
+        }
+        let is_up = |node: &Self| {
+            let info = node.run::<String>(&["CLUSTER", "INFO"]);
+            info.contains("cluster_state:ok") && info.contains("cluster_slots_ok:16384")
+        };
+        eventually("a cluster", || nodes.iter().all(is_up));
+    }
+
     pub fn start(&mut self) {
-        let mut command = Command::new("redis-server");
+        let program = std::env::var_os("REDIS_SERVER").unwrap_or("redis-server".into());
+        let mut command = Command::new(program);
         command
-            .args([
-                "--bind",
-                "127.0.0.1",
-                "--save",
-                "",
-                "--port",
-                &self.port.to_string(),
-            ])
+            .args([CONFIG, "--bind", "127.0.0.1", "--save", ""])
+            .args(["--port", &self.port.to_string()])
             .args(&self.options);
         self.process = Some(
             command
@@ -117,6 +135,12 @@ impl Server {
 
     fn connect(&self) -> redis::RedisResult<redis::Connection> {
         redis::Client::open(self.url())?.get_connection()
+    }
+
+    /// A field of `INFO`.
+    pub fn info(&self, field: &str) -> Option<String> {
+        self.run::<redis::InfoDict>(&["INFO", "everything"])
+            .get(field)
     }
 
     pub fn run<T: redis::FromRedisValue>(&self, command: &[&str]) -> T {
