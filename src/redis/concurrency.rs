@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use tokio::runtime::Handle;
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep};
 
@@ -238,7 +239,7 @@ impl RedisConcurrencyHandle<'_> {
         });
         Ok(RedisPermit {
             renewal: tokio::spawn(place.clone().renew()).abort_handle(),
-            runtime: tokio::runtime::Handle::current(),
+            runtime: Handle::current(),
             place,
         })
     }
@@ -344,7 +345,7 @@ impl Drop for Place {
 pub struct RedisPermit {
     place: Arc<Place>,
     renewal: AbortHandle,
-    runtime: tokio::runtime::Handle,
+    runtime: Handle,
 }
 
 impl Drop for RedisPermit {
@@ -357,7 +358,8 @@ impl Drop for RedisPermit {
             _ => _ = held.remove(key),
         }
         drop(held);
-        let _runtime = self.runtime.enter();
+        // The runtime that the permit came from may be gone, so it is only the second choice.
+        let _runtime = Handle::try_current().is_err().then(|| self.runtime.enter());
         self.place.free();
     }
 }

@@ -1,5 +1,6 @@
 //! The way to one server or cluster, which sends calls in batches and dials again after a failure.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed, Ordering::SeqCst};
@@ -10,7 +11,7 @@ use arc_swap::ArcSwap;
 use futures_util::future::poll_immediate;
 use redis::aio::ConnectionLike;
 use redis::{AsyncConnectionConfig, RedisError, RedisFuture, RedisResult};
-use tokio::runtime::Handle;
+use tokio::runtime::{Handle, RuntimeFlavor};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
@@ -33,7 +34,8 @@ type Dial = dyn Fn() -> RedisFuture<'static, Box<dyn Transport>> + Send + Sync;
 /// the same connection.
 ///
 /// It dials when it is first used. After any failure it dials again, four times a second, until
-/// the server takes writes.
+/// the server takes writes. Its tasks run on its callers' runtimes, so if several runtimes share it,
+/// each must keep running until it is dropped.
 ///
 /// ```no_run
 /// # async fn example() -> Result<(), Box<dyn std::error::Error>> {
@@ -57,7 +59,7 @@ struct Link {
     is_recovering: AtomicBool,
     health: Mutex<Health>,
     /// Refunds and settlements that could not be sent, for when the server is back.
-    deferred: Mutex<Vec<Request>>,
+    deferred: Mutex<Vec<Call>>,
 }
 
 impl RedisConnection {
@@ -131,7 +133,7 @@ impl RedisConnection {
     pub async fn connect(&self) -> Result<(), Error> {
         let session = self.0.session.load_full();
         if !session.is_all_up() {
-            let outcome = self.0.replace(&session).await;
+            let outcome = within(DIAL_DEADLINE, self.0.replace(&session)).await;
             outcome.map_err(|error| self.record(error))?;
         }
         Ok(())
@@ -155,13 +157,9 @@ impl RedisConnection {
     /// Labels the metrics with a limit's name, and starts to dial if there is a runtime.
     pub(crate) fn add_limit(&self, name: &str) {
         lock(&self.0.health).add_limit(name);
-        let (link, session) = (self.0.clone(), self.0.session.load_full());
-        if let (Ok(runtime), false) = (Handle::try_current(), session.is_dialled()) {
-            runtime.spawn(async move {
-                if let Err(error) = link.replace(&session).await {
-                    link.mark_down(&session, 0, error);
-                }
-            });
+        if let (Ok(runtime), false) = (Handle::try_current(), self.0.session.load().is_dialled()) {
+            let connection = self.clone();
+            runtime.spawn(async move { connection.session(DIAL_DEADLINE).await });
         }
     }
 
@@ -177,6 +175,7 @@ impl RedisConnection {
             return Some(session);
         } else if session.primaries[0].is_down.load(Relaxed) {
             self.0.recover();
+            let_recovery_run().await;
             return None;
         }
         let outcome = within(deadline, self.0.replace(&session)).await;
@@ -193,13 +192,27 @@ impl RedisConnection {
         let mut pending = Pending(&self.0, Some(answer));
         let answer = pending.1.as_mut().expect("it was just set").await;
         pending.1 = None;
-        let (request, outcome) = answer.map_err(|_| Failure::NoReply)?;
-        outcome.map(|()| request)
+        let failure = match answer {
+            Ok((request, Ok(()))) => return Ok(request),
+            Ok((_, Err(failure))) => failure,
+            Err(_) => Failure::NoReply,
+        };
+        let_recovery_run().await;
+        Err(failure)
     }
 
     /// Sends the request ahead of any that is made later, and does not wait for it.
     pub(super) fn send(&self, request: Request) {
         self.0.submit(request, None);
+    }
+}
+
+/// A runtime with one thread runs its tasks only while a caller waits. In an outage no call has to
+/// wait, so a program that makes each call in its own `block_on` would never dial again.
+async fn let_recovery_run() {
+    let has_one_thread = |runtime: Handle| runtime.runtime_flavor() == RuntimeFlavor::CurrentThread;
+    if Handle::try_current().is_ok_and(has_one_thread) {
+        tokio::task::yield_now().await;
     }
 }
 
@@ -247,13 +260,12 @@ impl Link {
         let call = Call {
             request,
             caller,
-            may_have_run: false,
+            sent_in: None,
         };
         let session = self.session.load();
         let index = session.primary_of(key_of(&call));
         if session.primaries[index].is_down.load(Relaxed) {
-            self.fail([call]);
-            return self.recover();
+            return self.fail([call]);
         }
         let mut queue = lock(&session.primaries[index].queue);
         queue.push(call);
@@ -280,27 +292,65 @@ impl Link {
         }
     }
 
-    /// Tells each caller that there is no answer, and keeps the settlements that were not sent.
-    fn fail(&self, calls: impl IntoIterator<Item = Call>) {
+    /// Tells each caller that there is no answer, and keeps the settlements for later.
+    ///
+    /// A settlement that the server may have run is sent again under its batch's receipt, but that
+    /// may have expired by then. So it is kept only if it charges more: a charge that counts twice
+    /// admits too little, but a refund that counts twice would admit too much.
+    fn fail(self: &Arc<Self>, calls: impl IntoIterator<Item = Call>) {
+        let mut kept = Vec::new();
         for call in calls {
-            if call.may_have_run {
-                call.answer(Err(Failure::NoReply));
-            } else if call.request.operations[0].code == Code::Settle {
-                let mut deferred = lock(&self.deferred);
-                if deferred.len() < MAX_DEFERRED {
-                    deferred.push(call.request);
-                }
+            let operation = &call.request.operations[0];
+            let is_safe_to_send = call.sent_in.is_none() || operation.argument > operation.cost;
+            if operation.code == Code::Settle && is_safe_to_send {
+                kept.push(Call {
+                    caller: None,
+                    ..call
+                });
             } else {
-                call.answer(Err(Failure::NotSent));
+                let failure = call.sent_in.map_or(Failure::NotSent, |_| Failure::NoReply);
+                call.answer(Err(failure));
             }
+        }
+        if !kept.is_empty() {
+            let mut deferred = lock(&self.deferred);
+            kept.truncate(MAX_DEFERRED - deferred.len());
+            deferred.append(&mut kept);
+        }
+        self.recover();
+    }
+
+    /// Sends the settlements that were kept. Those whose primary is still down are kept again.
+    fn send_deferred(self: &Arc<Self>) {
+        let (session, deferred) = (
+            self.session.load_full(),
+            std::mem::take(&mut *lock(&self.deferred)),
+        );
+        let mut batches = HashMap::<_, (_, Vec<_>)>::new();
+        for call in deferred {
+            let index = session.primary_of(key_of(&call));
+            match call.sent_in {
+                // A receipt is for a whole batch, so what was sent together must be so again.
+                Some(id) => batches
+                    .entry((index, id.number))
+                    .or_insert((id, Vec::new()))
+                    .1
+                    .push(call),
+                None => self.submit(call.request, None),
+            }
+        }
+        for ((index, _), (id, calls)) in batches {
+            let (link, session) = (self.clone(), session.clone());
+            tokio::spawn(async move { send(&link, &session, index, calls, id).await });
         }
     }
 
-    async fn dial(self: Arc<Self>) -> RedisResult<(Session, Option<RedisError>)> {
+    /// The future does not hold the link, so dials that hang do not keep a dropped one alive.
+    fn dial(&self) -> impl Future<Output = RedisResult<(Session, Option<RedisError>)>> + use<> {
+        let dialling = (self.dial)();
         within(DIAL_DEADLINE, async {
-            Session::open((self.dial)().await?).await
+            Session::open(dialling.await?).await
         })
-        .await
     }
 
     fn install(self: &Arc<Self>, (session, error): (Session, Option<RedisError>)) -> Arc<Session> {
@@ -309,10 +359,7 @@ impl Link {
         self.session.store(session.clone());
         health.set_connected(is_all_up);
         drop(health);
-        let deferred = std::mem::take(&mut *lock(&self.deferred));
-        deferred
-            .into_iter()
-            .for_each(|request| self.submit(request, None));
+        self.send_deferred();
         if !is_all_up {
             self.recover();
         }
@@ -326,7 +373,7 @@ impl Link {
         if !Arc::ptr_eq(&current, broken) {
             return Ok(current);
         }
-        Ok(self.install(self.clone().dial().await?))
+        Ok(self.install(self.dial().await?))
     }
 
     fn mark_down(self: &Arc<Self>, session: &Session, index: usize, error: RedisError) {
@@ -338,10 +385,15 @@ impl Link {
         self.recover();
     }
 
-    /// Makes sure that a task is dialling until every primary is up. Each call that finds one down
-    /// comes here, so a task that has ended too soon, or with its runtime, is replaced.
+    fn needs_recovery(&self) -> bool {
+        !self.session.load().is_all_up() || !lock(&self.deferred).is_empty()
+    }
+
+    /// Makes sure that a task is dialling until every primary is up and every settlement is sent.
+    /// Each call that fails comes here, so a task that has ended with its runtime is replaced.
     fn recover(self: &Arc<Self>) {
-        if !self.is_recovering.load(Relaxed)
+        if !self.is_recovering.load(SeqCst)
+            && self.needs_recovery()
             && let Ok(runtime) = Handle::try_current()
             && !self.is_recovering.swap(true, SeqCst)
         {
@@ -357,17 +409,18 @@ impl Recovery {
     /// Dials overlap, because one that began while the network was silent may never end.
     async fn run(self) {
         let mut dials = JoinSet::new();
-        while let Some(link) = self
-            .0
-            .upgrade()
-            .filter(|link| !link.session.load().is_all_up())
-        {
-            dials.spawn(link.clone().dial());
+        while let Some(link) = self.0.upgrade().filter(|link| link.needs_recovery()) {
+            if link.session.load().is_all_up() {
+                // These were kept after the new session had been installed.
+                link.send_deferred();
+            } else {
+                dials.spawn(link.dial());
+            }
             let next = tokio::time::Instant::now() + DIAL_EVERY;
             while let Ok(Some(Ok(outcome))) = tokio::time::timeout_at(next, dials.join_next()).await
             {
                 match outcome {
-                    _ if link.session.load().is_all_up() => return,
+                    _ if link.session.load().is_all_up() => dials.abort_all(),
                     Ok(opened) => _ = link.install(opened),
                     Err(error) => _ = lock(&link.health).record(error),
                 }
@@ -375,6 +428,10 @@ impl Recovery {
             drop(link);
             tokio::time::sleep_until(next).await;
         }
+        // A failure since the last check has found this task running, and has started no other.
+        let link = self.0.upgrade();
+        drop(self);
+        link.inspect(Link::recover);
     }
 }
 
@@ -415,6 +472,8 @@ impl Lane {
             sending.await;
         }
         self.has_finished = true;
+        // A settlement that was made outside any runtime has had no task to send it.
+        link.recover();
     }
 }
 

@@ -86,12 +86,16 @@ pub(super) fn recall(key: u64) -> Option<LastAnswer> {
     with_answer(key, |answer| *answer)
 }
 
-/// As [`recall`], but it gives each answer only once.
-pub(super) fn recall_for_outage(key: u64) -> Option<LastAnswer> {
-    let once = |answer: &mut LastAnswer| {
-        (!std::mem::replace(&mut answer.is_applied, true)).then_some(*answer)
-    };
-    with_answer(key, once).flatten()
+/// Calls `apply` with the key's answer, unless that has been done before.
+///
+/// The lock is held meanwhile. Otherwise a second caller could be admitted by a share that does not
+/// yet know what was spent.
+pub(super) fn apply_once(key: u64, apply: impl FnOnce(&LastAnswer)) {
+    with_answer(key, |answer| {
+        if !std::mem::replace(&mut answer.is_applied, true) {
+            apply(answer);
+        }
+    });
 }
 
 /// Makes the next call on the key ask the server.
@@ -101,6 +105,10 @@ pub(super) fn distrust(key: u64) {
 
 pub(super) fn remember(question: Question, operation: &Operation, at: Nanos) {
     let (reply, received) = (&operation.reply, real_now());
+    if operation.code == Code::Peek && reply.cost > 0 {
+        // The reply tells what would be left if the cost were taken, and it was not.
+        return;
+    }
     let is_refusal = matches!(reply.status, Status::Spent | Status::Paused);
     let is_paused = operation.code > Code::Peek && reply.figure > 0;
     let left = reply.remaining.permits as f32 / operation.terms.policy.max_cost().max(1) as f32;
@@ -134,7 +142,19 @@ pub(super) fn remember(question: Question, operation: &Operation, at: Nanos) {
         {
             answer.refusals = last.refusals.saturating_add(1);
         }
-        *last = answer;
+        // Callers wake in any order, so of two decisions that come together, the one that left
+        // fewer permits is taken to be the later.
+        let is_overtaken = operation.code < Code::Peek
+            && !is_refusal
+            && !last.is_applied
+            && last.question.policy == question.policy
+            && last.remaining.permits < answer.remaining.permits
+            && at.since(last.at) < TRUSTED_FOR;
+        if is_overtaken {
+            last.refusals = 0;
+        } else {
+            *last = answer;
+        }
     } else if set.len() < KEYS_IN_A_SET {
         set.push(answer);
     } else if let Some(least) = set.iter_mut().min_by_key(|other| other.worth(received))

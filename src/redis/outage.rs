@@ -1,5 +1,6 @@
 //! An instance's share of a limit, which it enforces while the server is away.
 
+use std::collections::HashSet;
 use std::sync::OnceLock;
 
 use super::client::Client;
@@ -11,11 +12,20 @@ use crate::engine::Step;
 use crate::keyed::{DEFAULT_CAPACITY, KeyedLimiter};
 use crate::operations::Handle;
 use crate::policy::{Kind, Policy, Rate};
+use crate::sync::{Mutex, lock};
 use crate::time::Nanos;
 
-/// It takes no memory until the first outage.
+/// How many keys get a place in the small table.
+const FEW_KEYS: usize = 512;
+
+/// It takes no memory until the first outage, and little until outages have met many keys.
 #[derive(Default)]
-pub(super) struct Shares(OnceLock<KeyedLimiter<u64>>);
+pub(super) struct Shares {
+    /// The first keys that were met, which stay in the small table for good.
+    first_keys: Mutex<HashSet<u64>>,
+    small: OnceLock<KeyedLimiter<u64>>,
+    large: OnceLock<KeyedLimiter<u64>>,
+}
 
 impl Shares {
     /// A key's share of its `own` policy or else of the limiter's, less what the server last said
@@ -28,8 +38,18 @@ impl Shares {
         own: Option<Policy>,
     ) -> Handle<'_> {
         let default = share(client, default);
-        let limiter = self.0.get_or_init(|| {
-            KeyedLimiter::with_clock(default, DEFAULT_CAPACITY, client.clock.clone())
+        let mut first_keys = lock(&self.first_keys);
+        if first_keys.len() < FEW_KEYS {
+            first_keys.insert(key);
+        }
+        let (table, capacity) = if first_keys.contains(&key) {
+            (&self.small, FEW_KEYS)
+        } else {
+            (&self.large, DEFAULT_CAPACITY)
+        };
+        drop(first_keys);
+        let limiter = table.get_or_init(|| {
+            KeyedLimiter::with_clock(default, capacity, client.clock.clone())
                 .expect("3.2 MB can be allocated")
         });
         if limiter.policy() != default {
@@ -38,15 +58,15 @@ impl Shares {
         }
         let handle = limiter.key(&key);
         let handle = own.map_or(handle, |own| handle.with_policy(share(client, own)));
-        if let Some(answer) = memory::recall_for_outage(key) {
-            start_from(handle, &answer, client);
-        }
+        memory::apply_once(key, |answer| start_from(handle, answer, client));
         handle
     }
 
     /// The key under the policy that it has, if there has been an outage.
     pub fn existing(&self, key: u64) -> Option<Handle<'_>> {
-        Some(self.0.get()?.key(&key))
+        let is_first = lock(&self.first_keys).contains(&key);
+        let table = if is_first { &self.small } else { &self.large };
+        Some(table.get()?.key(&key))
     }
 }
 

@@ -30,7 +30,8 @@ pub(super) struct Call {
     pub request: Request,
     /// `None` if nobody waits for the answer.
     pub caller: Option<oneshot::Sender<Answer>>,
-    pub may_have_run: bool,
+    /// The batch in which the server may have run it, without a reply.
+    pub sent_in: Option<BatchId>,
 }
 
 impl Call {

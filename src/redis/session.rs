@@ -17,6 +17,16 @@ use crate::sync::Mutex;
 const SLOTS: u16 = 16_384;
 /// How long one primary of a cluster may hold up the use of the others.
 const PROBE_DEADLINE: Duration = Duration::from_secs(1);
+/// The errors that a server gives before a script has written anything.
+const TURNED_AWAY: &[&str] = &[
+    "BUSY",
+    "LOADING",
+    "MASTERDOWN",
+    "MISCONF",
+    "NOREPLICAS",
+    "OOM",
+    "READONLY",
+];
 
 /// Any connection of the `redis` crate.
 pub(super) trait Transport: Send + Sync {
@@ -217,9 +227,9 @@ impl Session {
         match outcome {
             Ok(()) => calls.into_iter().for_each(|call| call.answer(Ok(()))),
             Err(error) => {
-                let may_have_run = is_sent && !is(&error, ServerErrorKind::ReadOnly);
-                for call in &mut calls {
-                    call.may_have_run |= may_have_run;
+                let is_turned_away = error.code().is_some_and(|code| TURNED_AWAY.contains(&code));
+                if is_sent && !is_turned_away {
+                    calls.iter_mut().for_each(|call| call.sent_in = Some(id));
                 }
                 return Err(Unanswered(calls, error));
             }
