@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
-use futures::future::join_all;
+use futures::future::{join_all, poll_immediate};
 use redis::cluster::ClusterClient;
 use redis::sentinel::{SentinelClient, SentinelServerType};
 use redis_server::proxy::Proxy;
@@ -98,6 +98,13 @@ fn recovers(what: &str, limiter: &RedisLimiter, server: &Server) {
     timed_recovery(what, || is_charged_on(server, limiter, &new_key()));
 }
 
+/// Gets a limiter's first call out of the way, since that also looks for state in format 1.
+fn warm_up(limiter: &RedisLimiter) {
+    eventually("a first answer", || {
+        run(limiter.available("")).is_ok() && limiter.connection().is_connected()
+    });
+}
+
 /// Makes calls until the limiter has noticed a failure.
 fn notices(limiter: &RedisLimiter) {
     eventually("an outage", || {
@@ -140,9 +147,10 @@ fn calls_follow_an_address_that_moves_to_a_new_primary() {
         ),
         3
     );
-    eventually("replication", || new.run(&["EXISTS", &stored(&key)]));
-    assert_eq!(old.run::<u32>(&["WAIT", "1", "10000"]), 1);
+    let state_on = |server: &Server| server.run::<Option<Vec<u8>>>(&["GET", &stored(&key)]);
+    eventually("replication", || state_on(&new) == state_on(&old));
 
+    warm_up(&limiter);
     new.run::<()>(&["REPLICAOF", "NO", "ONE"]);
     old.follow(&new);
     proxy.retarget(new.port);
@@ -156,6 +164,7 @@ fn a_silent_connection_is_replaced() {
     let server = Server::new();
     let proxy = Proxy::to(server.port);
     let limiter = hasty(&open(&proxy.url()), "sliding_log 20/h", 4);
+    warm_up(&limiter);
     proxy.go_silent();
     proxy.restore();
     recovers("one connection went silent", &limiter, &server);
@@ -330,6 +339,35 @@ fn dropping_the_last_limiter_closes_the_connection() {
 
 #[test]
 #[ignore = "needs redis-server"]
+fn dropping_a_connection_ends_its_dials_even_if_they_hang() {
+    let dials = Arc::new(AtomicU64::new(0));
+    let counter = dials.clone();
+    let connection = RedisConnection::dial(move || {
+        counter.fetch_add(1, Relaxed);
+        std::future::pending::<redis::RedisResult<redis::aio::MultiplexedConnection>>()
+    });
+    let limiter = hasty(&connection, "sliding_log 5/h", 1);
+    assert_eq!(passes(&limiter, "key", 9), 5);
+    eventually("dials that overlap", || dials.load(Relaxed) > 2);
+    drop((limiter, connection));
+    eventually("a dropped dial function", || Arc::strong_count(&dials) == 1);
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn a_runtime_that_runs_only_during_calls_recovers_too() {
+    let (mut server, runtime) = (Server::new(), one_thread());
+    let limiter = patient(&RedisConnection::open(&server.url()).unwrap(), "1000/s", 1);
+    for what in ["a late start on one thread", "a restart on one thread"] {
+        server.kill();
+        assert!(runtime.block_on(limiter.available("key")).is_err());
+        server.start();
+        timed_recovery(what, || runtime.block_on(limiter.available("key")).is_ok());
+    }
+}
+
+#[test]
+#[ignore = "needs redis-server"]
 fn a_closed_idle_connection_is_no_outage() {
     let server = Server::new();
     let connection = open(&server.url());
@@ -353,6 +391,7 @@ fn a_dead_cluster_primary_is_an_outage_only_for_its_keys() {
     let connection = open_cluster(nodes[0].url());
     let healthy = patient(&connection, "sliding_log 6/h", 3);
     let stricken = hasty(&connection, "sliding_log 6/h", 3);
+    warm_up(&stricken);
     nodes[2].kill();
     for _ in 0..10 {
         let keys = [0, 1, 2].map(|index| key_on(&nodes, index));
@@ -398,7 +437,7 @@ fn a_key_that_holds_something_else_is_an_outage_only_for_itself() {
     assert!(limiter.connection().is_connected());
     assert!(run(limiter.available("hash")).is_err());
 
-    run(limiter.reset("hash")).unwrap();
+    server.run::<()>(&["DEL", &stored("hash")]);
     assert_eq!(run(limiter.available("hash")), Ok(6));
 }
 
@@ -476,14 +515,16 @@ fn a_stall_of_our_own_is_no_outage() {
     let (server, runtime) = (Server::new(), one_thread());
     let connection = RedisConnection::open(&server.url()).unwrap();
     runtime.block_on(connection.connect()).unwrap();
-    let limiter = hasty(&connection, "sliding_log 5/h", 1);
+    let limiter = patient(&connection, "sliding_log 5/h", 1);
+    assert_eq!(runtime.block_on(limiter.available("key")), Ok(5));
+    let limiter = limiter.with_deadline(MS * 200);
     // Each round blocks the only thread at another point of the call's way to the server and back.
     for turns in 0..5 {
         let stall = async {
             for _ in 0..turns {
                 tokio::task::yield_now().await;
             }
-            std::thread::sleep(MS * 150);
+            std::thread::sleep(MS * 250);
         };
         let (decision, ()) =
             runtime.block_on(async { tokio::join!(limiter.try_acquire("key", 1), stall) });
@@ -528,11 +569,18 @@ fn a_key_that_was_partly_spent_keeps_only_the_rest_in_an_outage() {
         [passes(&limiter, "all", 5), passes(&limiter, "part", 3)],
         [5, 3]
     );
+    assert!(run(limiter.peek("peeked", 5)).is_ok());
+    // These callers get their answers together, and read them in the opposite order.
+    let mut calls = [(); 5].map(|()| Box::pin(limiter.try_acquire("together", 1)));
+    server.run::<()>(&["CLIENT", "PAUSE", "10000", "WRITE"]);
+    for call in &mut calls {
+        assert!(run(poll_immediate(call)).is_none());
+    }
+    server.run::<()>(&["CLIENT", "UNPAUSE"]);
+    assert!(calls.into_iter().rev().all(|call| run(call).is_ok()));
     server.kill();
-    assert_eq!(
-        ["all", "part", "none"].map(|key| passes(&limiter, key, 9)),
-        [0, 2, 5]
-    );
+    let keys = ["all", "part", "none", "peeked", "together"];
+    assert_eq!(keys.map(|key| passes(&limiter, key, 9)), [0, 2, 5, 5, 0]);
 }
 
 #[test]
@@ -580,7 +628,23 @@ fn limiters_take_little_memory_until_an_outage_needs_more() {
         let more = megabytes(&mut |limiters| call_each(limiters));
         server.start();
         println!("{count} limiters of {text}: {healthy:.2} MB, and {more:.2} MB more in an outage");
-        assert!(healthy < 10.0, "{text}: {healthy} MB");
+        assert!(healthy < 10.0 && more < 10.0, "{text}");
+    }
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn each_of_many_keys_has_its_own_share_in_an_outage() {
+    let mut server = Server::new();
+    let limiter = patient(&open(&server.url()), "sliding_log 4/h", 2);
+    server.kill();
+    let keys: Vec<_> = (0..3000).map(|_| new_key()).collect();
+    let take = |key: &String| run(limiter.try_acquire(key, 2));
+    let grants: Vec<_> = keys.iter().map(|key| take(key).unwrap()).collect();
+    for (key, grant) in keys.iter().zip(grants) {
+        assert!(take(key).is_err());
+        run(limiter.refund(key, grant));
+        assert!(take(key).is_ok());
     }
 }
 
@@ -646,26 +710,47 @@ fn settling_in_an_outage_reaches_the_server_afterwards() {
     let proxy = Proxy::to(server.port);
     let observer = patient(&open(&server.url()), "token_bucket 100/day", 1);
     for fail in [Proxy::cut, Proxy::go_silent] {
-        let connection = open(&proxy.url());
-        let limiter = patient(&connection, "token_bucket 100/day", 1);
-        let keys = [(); 3].map(|()| new_key());
-        let [more, fewer, none] = keys
+        let limiter = patient(&open(&proxy.url()), "token_bucket 100/day", 1);
+        let keys = [(); 4].map(|()| new_key());
+        let grants = keys
             .each_ref()
             .map(|key| run(limiter.try_acquire(key, 10)).unwrap());
-        let limiter = limiter.with_deadline(MS * 100);
+        let limiter = limiter.with_deadline(MS * 300);
         fail(&proxy);
-        run(limiter.settle(&keys[0], more, 30));
-        run(limiter.settle(&keys[1], fewer, 4));
-        run(limiter.refund(&keys[2], none));
+        // The first is on its way when the failure shows. The others are never sent.
+        for ((key, grant), true_cost) in keys.iter().zip(grants).zip([30, 20, 4, 0]) {
+            run(limiter.settle(key, grant, true_cost));
+        }
         let left = || {
             keys.each_ref()
                 .map(|key| run(observer.available(key)).unwrap())
         };
-        assert_eq!(left(), [90; 3]);
+        assert_eq!(left(), [90; 4]);
 
         proxy.restore();
-        recovers("an outage with calls to settle", &limiter, &server);
-        eventually("the settled costs", || left() == [70, 96, 100]);
+        timed_recovery("an outage with costs to settle", || {
+            left() == [70, 80, 96, 100]
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn a_settlement_that_the_server_ran_as_an_outage_began_counts_once() {
+    let server = Server::new();
+    let proxy = Proxy::to(server.port);
+    let limiter = patient(&open(&proxy.url()), "token_bucket 100/day", 1);
+    for true_cost in [30, 4] {
+        let key = new_key();
+        let [_, grant] = [50, 10].map(|cost| run(limiter.try_acquire(&key, cost)).unwrap());
+        proxy.lose_reply_to(&key);
+        proxy.refuse_new();
+        run(limiter.settle(&key, grant, true_cost));
+        assert!(!limiter.connection().is_connected());
+
+        proxy.restore();
+        recovers("a lost reply", &limiter, &server);
+        assert_eq!(run(limiter.available(&key)), Ok(50 - true_cost));
     }
 }
 
@@ -721,6 +806,7 @@ fn calls_that_are_on_their_way_when_the_server_fails_get_the_share() {
     let proxy = Proxy::to(server.port);
     for is_cut in [false, true] {
         let limiter = hasty(&open(&proxy.url()), "sliding_log 40/h", 4);
+        warm_up(&limiter);
         proxy.go_silent();
         let calls = join_all((0..2000).map(|_| limiter.try_acquire("key", 1)));
         let cut = async {

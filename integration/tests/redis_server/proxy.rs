@@ -61,10 +61,15 @@ impl Proxy {
         self.state.lock().unwrap().target = target;
     }
 
+    /// Closes each new connection until `restore`.
+    pub fn refuse_new(&self) {
+        self.state.lock().unwrap().is_cut = true;
+    }
+
     /// Closes every connection, and each new one until `restore`.
     pub fn cut(&self) {
+        self.refuse_new();
         let mut state = self.state.lock().unwrap();
-        state.is_cut = true;
         state.links.drain(..).for_each(|link| link.close());
     }
 
