@@ -504,7 +504,16 @@ fn a_backlog_of_our_own_is_no_outage() {
             let passed = decisions
                 .iter()
                 .filter(|decision| matches!(decision, Ok(Ok(_))));
-            assert_eq!((passed.count(), limiter.outage_calls()), (100 * keys, 0));
+            let context = (
+                runtime.handle().runtime_flavor(),
+                keys,
+                limiter.connection().last_error(),
+            );
+            assert_eq!(
+                (passed.count(), limiter.outage_calls()),
+                (100 * keys, 0),
+                "{context:?}"
+            );
         }
     }
 }

@@ -16,7 +16,7 @@ use crate::sync::{Mutex, lock};
 use crate::time::Nanos;
 
 /// How many keys get a place in the small table.
-const FEW_KEYS: usize = 512;
+const FEW_KEYS: usize = 256;
 
 /// It takes no memory until the first outage, and little until outages have met many keys.
 #[derive(Default)]
@@ -43,7 +43,8 @@ impl Shares {
             first_keys.insert(key);
         }
         let (table, capacity) = if first_keys.contains(&key) {
-            (&self.small, FEW_KEYS)
+            // The spare room keeps an unlucky spread of hashes from evicting a key.
+            (&self.small, FEW_KEYS * 2)
         } else {
             (&self.large, DEFAULT_CAPACITY)
         };

@@ -7,6 +7,8 @@ use std::net::TcpListener;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use tokio::net::TcpSocket;
+
 const CONFIG: &str = "server.conf";
 
 pub struct Server {
@@ -14,6 +16,8 @@ pub struct Server {
     options: Vec<String>,
     directory: tempfile::TempDir,
     process: Option<Child>,
+    /// Keeps a killed server's port, so that its clients do not reach another test's server.
+    reservation: Option<TcpSocket>,
 }
 
 fn free_port() -> u16 {
@@ -48,6 +52,7 @@ impl Server {
             options,
             directory: tempfile::tempdir().unwrap(),
             process: None,
+            reservation: None,
         };
         // A sentinel needs a file that it can rewrite.
         std::fs::write(server.directory.path().join(CONFIG), "").unwrap();
@@ -107,6 +112,7 @@ impl Server {
     }
 
     pub fn start(&mut self) {
+        self.reservation = None;
         let program = std::env::var_os("REDIS_SERVER").unwrap_or("redis-server".into());
         let mut command = Command::new(program);
         command
@@ -126,6 +132,12 @@ impl Server {
     pub fn kill(&mut self) {
         if let Some(mut process) = self.process.take() {
             process.kill().and_then(|()| process.wait()).unwrap();
+            let socket = TcpSocket::new_v4().unwrap();
+            socket.set_reuseaddr(true).unwrap();
+            self.reservation = socket
+                .bind(([127, 0, 0, 1], self.port).into())
+                .ok()
+                .map(|()| socket);
         }
     }
 
