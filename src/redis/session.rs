@@ -5,10 +5,12 @@ use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use futures_util::future::{join_all, poll_immediate};
+use futures_util::future::{Either, join_all, poll_immediate, select};
 use redis::aio::ConnectionLike;
 use redis::{Cmd, ErrorKind, RedisError, RedisFuture, RedisResult, ServerErrorKind, Value};
-use tokio::time::{Instant, timeout_at};
+use tokio::runtime::Handle;
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::queue::{Call, Failure, Queue};
 use super::script::{Batch, BatchId, PREFIX, Status, read_replies};
@@ -288,6 +290,23 @@ pub(super) async fn within<T>(
         if let Ok(outcome) = timeout_at(due, &mut work).await {
             return outcome;
         }
+        if let Either::Left((outcome, _)) = select(&mut work, pin!(pass_backlog(deadline))).await {
+            return outcome;
+        }
     }
     Err(io::Error::from(io::ErrorKind::TimedOut).into())
+}
+
+/// Waits until the tasks that are now in the runtime's global queue have had a turn.
+///
+/// A task that a timer wakes goes ahead of that queue, in which the task that reads the socket may
+/// be waiting behind thousands. A task that is spawned from another thread joins it at the back.
+/// If no such thread is free within `patience`, this gives up.
+async fn pass_backlog(patience: Duration) {
+    if Handle::current().metrics().global_queue_depth() > 0 {
+        let spawning = spawn_blocking(|| tokio::spawn(async {}));
+        if let Ok(Ok(last_in_queue)) = timeout(patience, spawning).await {
+            _ = last_in_queue.await;
+        }
+    }
 }
