@@ -4,6 +4,7 @@
 //! server's keys to learn which policies its name was used with. Format 1's keys are left to
 //! expire, because instances of that release may still be using them.
 
+use std::cmp::Reverse;
 use std::net::IpAddr;
 
 use futures_util::future::join_all;
@@ -55,6 +56,7 @@ impl Migration {
             policies.push(own);
         }
         policies.sort_by_key(|&policy| policy != own);
+        let is_client = address.is_some();
         let address = address.or_else(|| str::from_utf8(key).ok()?.parse().ok());
         let address = address.map(|address| format!("client {address}"));
         let (name, key) = (&client.escaped_name, escape(key));
@@ -65,11 +67,13 @@ impl Migration {
                 let name = format!("tickgate:1:{{{name}:{key}}}:{text}");
                 keys.push(OldKey { name, policy });
             };
-            add(format_args!("key {key}"));
-            address
-                .iter()
-                .for_each(|address| add(format_args!("{}", escape(address.as_bytes()))));
-            add(format_args!("{key}"));
+            if !is_client {
+                add(format_args!("{key}"));
+                add(format_args!("key {key}"));
+            }
+            if let Some(address) = &address {
+                add(format_args!("{}", escape(address.as_bytes())));
+            }
         }
         Ok(keys)
     }
@@ -156,9 +160,11 @@ pub(super) async fn import(client: &Client, key: &str, old_keys: &[OldKey]) -> R
                 .map(|read| (read, old.policy)),
         );
     }
-    let rank =
-        |(read, policy): &(Operation, Policy)| (*policy == old_keys[0].policy, read.reply.figure);
-    let Some((read, policy)) = found.into_iter().max_by_key(rank) else {
+    // Of equal ranks the first is taken.
+    let rank = |(read, policy): &(Operation, Policy)| {
+        (*policy != old_keys[0].policy).then_some(Reverse(read.reply.figure))
+    };
+    let Some((read, policy)) = found.into_iter().min_by_key(rank) else {
         return Ok(());
     };
     let terms = Terms {

@@ -240,6 +240,22 @@ struct Step<'a> {
     times: u8,
 }
 
+impl Step<'_> {
+    /// Whether it must leave the record as it was, and not even move it to its own policy.
+    fn only_looks(&self) -> bool {
+        let is_free = self.code < Code::Peek && self.operation.cost == 0;
+        is_free || [Code::Peek, Code::Scan].contains(&self.code)
+    }
+}
+
+/// What becomes of the record after a step.
+#[derive(Clone, Copy)]
+enum Afterwards {
+    KeepOpen,
+    Save,
+    Discard,
+}
+
 impl<'a> Batch<'a> {
     /// The requests have the same clock reading. On a cluster they have the same key.
     pub fn new(
@@ -294,13 +310,14 @@ impl<'a> Batch<'a> {
         }
         let mut terms = Vec::new();
         for (index, step) in steps.iter().enumerate() {
-            let shares_record = |step: &Step<'_>| ![Code::Peek, Code::Scan].contains(&step.code);
-            let stays_open = steps.get(index + 1).is_some_and(|next| {
-                next.operation.key == step.operation.key
-                    && shares_record(step)
-                    && shares_record(next)
-            });
-            batch.add(step, stays_open, &mut terms, now);
+            let afterwards = match steps.get(index + 1) {
+                _ if step.only_looks() => Afterwards::Discard,
+                Some(next) if next.operation.key == step.operation.key && !next.only_looks() => {
+                    Afterwards::KeepOpen
+                }
+                _ => Afterwards::Save,
+            };
+            batch.add(step, afterwards, &mut terms, now);
         }
         let deadline = requests
             .map(|request| request.deadline)
@@ -334,7 +351,7 @@ impl<'a> Batch<'a> {
             operation,
             times,
         }: &Step<'a>,
-        stays_open: bool,
+        afterwards: Afterwards,
         sent: &mut Vec<(Terms, usize)>,
         now: Nanos,
     ) {
@@ -364,7 +381,7 @@ impl<'a> Batch<'a> {
         };
         bytes.extend([
             *code as u8,
-            (!stays_open).into(),
+            afterwards as u8,
             *times,
             operation.tells_more.into(),
         ]);

@@ -170,8 +170,14 @@ impl RedisAll<'_> {
                 .connection
                 .is_same_server(&client.connection)
         };
+        // Two limiters of one name share a record, which the script would check for each cost alone.
+        let is_repeated = |index: usize| {
+            let key = &asks[index].0.key;
+            asks[..index].iter().any(|(earlier, _)| earlier.key == *key)
+        };
         if asks.len() < self.totals.len()
             || asks.len() > MAX_GROUP
+            || (0..asks.len()).any(is_repeated)
             || !self.totals.iter().all(|charge| is_near(&charge.handle))
         {
             return None;

@@ -79,8 +79,9 @@ pub(super) fn put_numbers(bytes: &mut Vec<u8>, numbers: impl IntoIterator<Item =
 /// by less than a part in a billion.
 fn bucket_rate(rate: Rate) -> (u64, u64) {
     let (mut amount, mut period) = (u128::from(rate.amount()), rate.nanos().0);
-    if period.is_multiple_of(MICROSECOND) {
-        period /= MICROSECOND;
+    // So long a period loses less by being rounded than a small amount would by being divided.
+    if period.is_multiple_of(MICROSECOND) || period > MAX_DIVISOR {
+        period = period.div_ceil(MICROSECOND);
     } else {
         amount *= u128::from(MICROSECOND);
     }

@@ -39,7 +39,7 @@ impl RedisHandle<'_> {
         let (clock, turns) = (&self.limit.client.clock, &self.limit.turns);
         let deadline = clock.read() + max_wait.into();
         let is_simple = cost == 0 || cost > self.policy().max_cost();
-        let (mut turn, mut due) = (None, None);
+        let (mut turn, mut due, mut needs_true_wait) = (None, None, false);
         let mut must_queue = turns.has_waiters(self.hash) && !is_simple;
         loop {
             let left = Duration::from(deadline.since(clock.read()));
@@ -51,8 +51,14 @@ impl RedisHandle<'_> {
                 turn = Some(first);
                 continue;
             }
-            let is_overtaken = due.is_some_and(|due| clock.read() > due);
-            let ahead = if is_overtaken { left } else { left.min(SOON) };
+            let ahead = if std::mem::take(&mut needs_true_wait) {
+                Duration::ZERO
+            } else if due.is_some_and(|due| clock.read() > due) {
+                // Other instances have overtaken this caller.
+                left
+            } else {
+                left.min(SOON)
+            };
             let mut denied = match self.reserve(cost, ahead).await {
                 Ok(grant) => match self.wait_out(grant, || turn = None).await {
                     Some(grant) => return Ok(grant),
@@ -66,9 +72,15 @@ impl RedisHandle<'_> {
             let Some(wait) = denied.retry_after() else {
                 return Err(denied);
             };
-            if wait > left - ahead {
+            if wait > left {
                 denied.wait = denied.wait + ahead.into();
                 return Err(denied);
+            }
+            // The permits are as a rule `ahead` further off than the wait. But a full leaky bucket
+            // and an outage refuse whatever `ahead` is, so only a call without it can tell.
+            if wait > left - ahead {
+                needs_true_wait = true;
+                continue;
             }
             if std::mem::replace(&mut must_queue, true) {
                 due.get_or_insert(clock.read() + (wait + SOON).into());

@@ -133,7 +133,9 @@ if is_change and not bucket_changes and bucket then
         slow, fast = fast, old
       end
       local refill = kind == LEAKY_BUCKET and min(slow.size, slow.amount + 0.5) or slow.size
-      local in_permits = floor(refill / (1 - (slow.amount / slow.period) / (fast.amount / fast.period)))
+      -- The rates are per nanosecond, so that this rounds as it does in src/algorithm/bucket.rs.
+      local slow_rate, fast_rate = slow.amount / (slow.period * 1000), fast.amount / (fast.period * 1000)
+      local in_permits = floor(refill / (1 - slow_rate / fast_rate))
       if debt < in_permits then
         parts = select(3, multiply_divide(parts, period, old.period))
       else

@@ -123,7 +123,10 @@ if is_change and not change then
       policy = nil
       return
     end
-    now = min(now, max(now - unpack_from('<d', policy, 27), written))
+    -- A key that has its own policy keeps it until this call.
+    if is_own == 0 then
+      now = min(now, max(now - unpack_from('<d', policy, 27), written))
+    end
     local old, permits, reset = { kind = kind, amount = amount, period = period, size = size }, decide(0)
     local changes = use(policy)
     starts = new_starts
@@ -148,15 +151,15 @@ if is_change and not change then
       paused = max(paused, now + figure)
     elseif operation == RESET then
       start_afresh()
-      -- The record stays for a while, so that format 1's state is not imported again.
-      local refill = kind <= LEAKY_BUCKET and period * size / amount or period
-      paused, needed, expires = 0, min(expires - EXPIRY_SLACK, now + 2 * max(period, refill)), 0
+      -- The record keeps its expiry, up to a year, so that format 1's state is not imported again.
+      paused, needed, expires = 0, min(expires - EXPIRY_SLACK, now + edits.YEAR), 0
     elseif operation == LOWER then
       if left > figure and kind ~= LEAKY_BUCKET and kind ~= UNLIMITED then
         changes.overdraw(left - figure)
       end
     elseif figure > grant_cost then
-      changes.overdraw(kind == UNLIMITED and 0 or figure - grant_cost)
+      -- The remainder of a larger number is not exact, and could be more than ever fits.
+      changes.overdraw(kind == UNLIMITED and 0 or min(figure - grant_cost, 2 ^ 52))
     else
       changes.refund(grant_cost - figure, first <= number and number <= last and number > 0 and number or nil)
       if operation == RENEW then

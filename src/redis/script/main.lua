@@ -12,6 +12,8 @@
 local TAKE, TAKE_UP_TO, CHECK, TAKE_CHECKED, PEEK, SETTLE, RENEW, PAUSE, LOWER, RESET = 0, 1, 2, 3, 4, 5, 6, 7, 8, 9
 local KEEP_RECEIPT, IMPORT, READ, SCAN = 10, 11, 12, 13
 local DONE, SPENT, PAUSED, TOO_LARGE, HAS_FORMAT_1, FOREIGN_VALUE = 0, 1, 2, 3, 4, 5
+-- What becomes of the record after an operation. Otherwise it is saved.
+local KEEP_OPEN, DISCARD = 0, 2
 local OPERATION_SIZE = 44
 
 local now, linger, receipt_life, batch_id, key_count, is_cluster, has_log = unpack_from('<dddc8HBB', ARGV[1])
@@ -63,7 +65,7 @@ local at, answered, has_check_failed, last_code = 1, 0, false, nil
 while at < #operations do
   -- One take stands for `times` equal calls. A grant answers as many as its cost covers, and a
   -- refusal answers the rest.
-  local code, closes_record, times, tells_more, index, policy_index, cost, argument, rest_at =
+  local code, afterwards, times, tells_more, index, policy_index, cost, argument, rest_at =
     unpack_from('<BBBBHHdd', operations, at)
   local calls = 1
   local status, taken, wait, permits, reset, number, more, found = DONE, 0, 0, 0, 0, 0, 0, nil
@@ -182,9 +184,9 @@ while at < #operations do
     at, answered = at + OPERATION_SIZE, 0
   end
 
-  -- A peek has the record to itself, so what it has booked is dropped here.
-  if closes_record == 1 and answered == 0 or not is_dirty and length == 0 then
-    if is_dirty and code ~= PEEK then
+  -- An operation that only looks has the record to itself, so what it has changed is dropped here.
+  if afterwards ~= KEEP_OPEN and answered == 0 or not is_dirty and length == 0 then
+    if is_dirty and afterwards ~= DISCARD then
       --include save
     end
     open_index, is_dirty = nil, false
