@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use super::client::Clients;
 use super::gate::{Charge, HeldPlace};
 use super::head::Head;
-use super::key::NoKey;
+use super::key::{Key, NoKey};
 use super::limit::{FromRequest, Part};
 use super::quota::{Headers, Quota};
 use super::report::{Outcome, Reporter};
@@ -64,7 +64,7 @@ pub(super) struct Held {
 }
 
 /// A charge for each of the layer's limits that applies, with the limit's index.
-pub(super) type Charges = SmallVec<[(usize, Charge); 2]>;
+pub(super) type Charges = SmallVec<[(usize, Charge); 4]>;
 
 /// Why a request does not simply go on.
 pub(super) enum NotAdmitted {
@@ -79,7 +79,7 @@ struct Taken<'a> {
     settings: &'a Settings,
     charges: &'a Charges,
     /// Each with the index of its charge.
-    grants: SmallVec<[(usize, Grant); 2]>,
+    grants: SmallVec<[(usize, Grant); 4]>,
     places: Vec<HeldPlace>,
 }
 
@@ -121,9 +121,9 @@ impl Taken<'_> {
         };
         let gate = |index: usize| (&settings.limits[charges[index].0].0.gate, &charges[index].1);
 
-        let (mut indices, mut local) = (SmallVec::<[usize; 4]>::new(), SmallVec::<[_; 2]>::new());
+        let (mut indices, mut local) = (SmallVec::<[usize; 4]>::new(), SmallVec::<[_; 4]>::new());
         for (index, (gate, charge)) in (0..charges.len()).map(gate).enumerate() {
-            if let Some(handle) = gate.handle(&charge.key, charge.policy) {
+            if let Some(handle) = gate.handle(&charge.key, charge.policy()) {
                 indices.push(index);
                 local.push(handle.charge(charge.cost));
             }
@@ -146,7 +146,7 @@ impl Taken<'_> {
         if settings.has_redis {
             let (mut indices, mut remote) = (Vec::new(), Vec::new());
             for (index, (gate, charge)) in (0..charges.len()).map(gate).enumerate() {
-                if let Some(handle) = gate.redis_handle(&charge.key, charge.policy) {
+                if let Some(handle) = gate.redis_handle(&charge.key, charge.policy()) {
                     indices.push(index);
                     remote.push(handle.charge(charge.cost));
                 }
@@ -181,7 +181,7 @@ impl Taken<'_> {
         while let Some((index, grant)) = self.grants.pop() {
             let (limit, charge) = &charges[index];
             let (part, reporter) = &settings.limits[*limit];
-            reporter.report_evictions(part);
+            reporter.report_evictions(part, &charge.key);
             if part.keeps_grant() {
                 let open = OpenCharge::new(part.clone(), charge.clone(), grant);
                 admission
@@ -209,38 +209,39 @@ impl Settings {
         {
             return Ok(());
         }
-        // The usual layer has one local limit, which needs no lists to admit a request.
+        // The usual layer has one local limit, which needs no lists unless the request must wait.
         if let [(part, reporter)] = &self.limits[..]
             && !part.keeps_grant()
         {
-            let Some(charge) = self.charge(0, request)? else {
+            if !part.applies(request) {
                 return Ok(());
-            };
-            let refused = match part.gate.try_acquire(&charge) {
+            }
+            let charge = part.charge(self.key(0, request)?, request);
+            match part.gate.try_acquire(&charge) {
                 Some(Ok(grant)) => {
-                    reporter.report_evictions(part);
+                    reporter.report_evictions(part, &charge.key);
                     self.admit(0, &charge, &grant, admission);
                     return Ok(());
                 }
-                Some(Err(denied)) => Some(Refused { index: 0, denied }),
-                None => None,
-            };
-            return self.decide_charges(smallvec::smallvec![(0, charge)], refused, admission);
+                Some(Err(denied)) if self.wait_after(denied).is_none() => {
+                    return self
+                        .refuse(0, &charge, denied, admission)
+                        .map_err(NotAdmitted::Refused);
+                }
+                _ => return self.decide_charges(&mut smallvec::smallvec![(0, charge)], admission),
+            }
         }
         self.decide_several(request, admission)
     }
 
     #[inline(always)]
-    fn charge(&self, limit: usize, request: &Head<'_>) -> Result<Option<Charge>, NotAdmitted> {
-        self.limits[limit]
-            .0
-            .charge(request, &self.clients)
-            .map_err(|why| {
-                if why == NoKey::Missing {
-                    self.report(limit, Outcome::NoPeer);
-                }
-                NotAdmitted::NoKey(why)
-            })
+    fn key(&self, limit: usize, request: &Head<'_>) -> Result<Key, NotAdmitted> {
+        (self.limits[limit].0.key)(request, &self.clients).map_err(|why| {
+            if why == NoKey::Missing {
+                self.report(limit, Outcome::NoPeer);
+            }
+            NotAdmitted::NoKey(why)
+        })
     }
 
     #[inline(never)]
@@ -250,39 +251,40 @@ impl Settings {
         admission: &mut Admission,
     ) -> Result<(), NotAdmitted> {
         let mut charges = Charges::new();
-        for limit in 0..self.limits.len() {
-            if let Some(charge) = self.charge(limit, request)? {
-                charges.push((limit, charge));
+        for (limit, (part, _)) in self.limits.iter().enumerate() {
+            if part.applies(request) {
+                charges.push((limit, part.charge(self.key(limit, request)?, request)));
             }
         }
-        self.decide_charges(charges, None, admission)
+        self.decide_charges(&mut charges, admission)
     }
 
-    /// `refused` is the answer to a first try, if there has been one.
     #[inline(never)]
     fn decide_charges(
         &self,
-        charges: Charges,
-        mut refused: Option<Refused>,
+        charges: &mut Charges,
         admission: &mut Admission,
     ) -> Result<(), NotAdmitted> {
-        let needs_redis = self.has_redis
-            && charges
-                .iter()
-                .any(|(limit, _)| self.limits[*limit].0.gate.is_on_redis());
-        if refused.is_none() && !needs_redis {
-            let attempt = pin!(self.attempt(&charges, Duration::ZERO, admission));
-            match attempt.poll(&mut Context::from_waker(Waker::noop())) {
+        let is_on_redis = |(limit, _): &(usize, _)| self.limits[*limit].0.gate.is_on_redis();
+        let mut refused = None;
+        if !(self.has_redis && charges.iter().any(is_on_redis)) {
+            let context = &mut Context::from_waker(Waker::noop());
+            match pin!(self.attempt(charges, Duration::ZERO, admission)).poll(context) {
                 Poll::Ready(Ok(())) => return Ok(()),
                 Poll::Ready(Err(refusal)) => refused = Some(refusal),
                 Poll::Pending => {}
             }
         }
         match refused {
-            Some(refused) if self.wait_after(refused.denied).is_none() => self
-                .refuse(&charges, refused, admission)
-                .map_err(NotAdmitted::Refused),
-            _ => Err(NotAdmitted::Deferred(Box::new((charges, refused)))),
+            Some(Refused { index, denied }) if self.wait_after(denied).is_none() => {
+                let (limit, charge) = &charges[index];
+                self.refuse(*limit, charge, denied, admission)
+                    .map_err(NotAdmitted::Refused)
+            }
+            _ => Err(NotAdmitted::Deferred(Box::new((
+                std::mem::take(charges),
+                refused,
+            )))),
         }
     }
 
@@ -302,7 +304,9 @@ impl Settings {
             self.report(charges[refused.index].0, Outcome::Delayed);
             outcome = self.attempt(charges, max_wait, admission).await;
         }
-        outcome.or_else(|refused| self.refuse(charges, refused, admission))
+        outcome.or_else(|Refused { index, denied }| {
+            self.refuse(charges[index].0, &charges[index].1, denied, admission)
+        })
     }
 
     async fn attempt(
@@ -348,7 +352,7 @@ impl Settings {
             return;
         }
         let part = &self.limits[limit].0;
-        let policy = charge.policy.unwrap_or_else(|| part.gate.policy());
+        let policy = charge.policy().unwrap_or_else(|| part.gate.policy());
         if let Some(rate) = policy.rate() {
             let more_after = match self.headers.standard {
                 true => part.gate.more_after(charge, policy, grant),
@@ -368,13 +372,13 @@ impl Settings {
     /// A dry run lets the request through.
     fn refuse(
         &self,
-        charges: &Charges,
-        Refused { index, denied }: Refused,
+        limit: usize,
+        charge: &Charge,
+        denied: Denied,
         admission: &mut Admission,
     ) -> Result<(), Refusal> {
-        let (limit, charge) = &charges[index];
-        let (part, reporter) = &self.limits[*limit];
-        reporter.report_evictions(part);
+        let (part, reporter) = &self.limits[limit];
+        reporter.report_evictions(part, &charge.key);
         if self.mode == Mode::DryRun {
             reporter.report(part, Outcome::WouldRefuse);
             self.dry_run_refusals.fetch_add(1, Ordering::Relaxed);
@@ -387,7 +391,7 @@ impl Settings {
                 .retry_after()
                 .unwrap_or_else(|| denied.reset_after())
                 .into();
-            let rate = charge.policy.unwrap_or_else(|| part.gate.policy()).rate();
+            let rate = charge.policy().unwrap_or_else(|| part.gate.policy()).rate();
             admission.quota = rate.map(|rate| {
                 Quota::new(self.headers, part.name, rate, denied.remaining(), [wait; 2])
             });

@@ -26,17 +26,20 @@ impl BodyMode for KeepsBody {}
 impl BodyMode for WrapsBody {}
 
 pub(super) mod sealed {
-    use super::{BodyMode, HeldPlace, InFlightBody, KeepsBody, Response, WrapsBody};
+    use super::{BodyMode, HeldPlace, InFlightBody, KeepsBody, Poll, Response, WrapsBody};
+
+    type Outcome<B, E> = Poll<Result<Response<B>, E>>;
 
     pub trait Wrap {
         type Body<B>;
         /// The mode of a layer in mode `M`, once it has a limit in this one too.
         type AddedTo<M: BodyMode>: BodyMode;
 
-        fn wrap<B>(
-            response: Response<B>,
+        /// It takes the whole outcome, so that keeping the body costs no copy of the response.
+        fn wrap<B, E>(
+            outcome: Outcome<B, E>,
             places: impl FnOnce() -> Vec<HeldPlace>,
-        ) -> Response<Self::Body<B>>;
+        ) -> Outcome<Self::Body<B>, E>;
     }
 
     impl Wrap for KeepsBody {
@@ -44,8 +47,8 @@ pub(super) mod sealed {
         type AddedTo<M: BodyMode> = M;
 
         #[inline(always)]
-        fn wrap<B>(response: Response<B>, _: impl FnOnce() -> Vec<HeldPlace>) -> Response<B> {
-            response
+        fn wrap<B, E>(outcome: Outcome<B, E>, _: impl FnOnce() -> Vec<HeldPlace>) -> Outcome<B, E> {
+            outcome
         }
     }
 
@@ -53,13 +56,13 @@ pub(super) mod sealed {
         type Body<B> = InFlightBody<B>;
         type AddedTo<M: BodyMode> = Self;
 
-        fn wrap<B>(
-            response: Response<B>,
+        fn wrap<B, E>(
+            outcome: Outcome<B, E>,
             places: impl FnOnce() -> Vec<HeldPlace>,
-        ) -> Response<InFlightBody<B>> {
-            response.map(|body| InFlightBody {
-                body,
-                places: places(),
+        ) -> Outcome<InFlightBody<B>, E> {
+            outcome.map(|outcome| {
+                let places = places();
+                Ok(outcome?.map(|body| InFlightBody { body, places }))
             })
         }
     }

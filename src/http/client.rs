@@ -8,6 +8,7 @@ use ipnet::IpNet;
 
 use super::forwarded::{OBFUSCATED, ProxyHeader};
 use super::head::Head;
+use super::key::{Key, NoKey};
 
 /// A layer's rules for telling one client from another.
 #[derive(Clone)]
@@ -35,14 +36,30 @@ impl Default for Clients {
 }
 
 impl Clients {
-    /// The address that the request came from, before any trusted proxies.
-    #[inline]
-    pub fn origin(&self, request: &Head<'_>) -> Option<IpAddr> {
-        let peer = peer(request.extensions).map(SocketAddr::ip);
-        match self.header {
-            None => peer,
-            Some(header) => self.behind_proxies(peer, header, request),
+    /// The key that `make` gives the request's client.
+    #[inline(always)]
+    pub fn key_of(&self, request: &Head<'_>, make: impl Fn(&IpAddr) -> Key) -> Result<Key, NoKey> {
+        let origin = match (peer(request.extensions), self.header) {
+            // The usual case has its own arm, because moving an `IpAddr` about is slow.
+            (Some(SocketAddr::V4(peer)), None) => match make(&IpAddr::V4(*peer.ip())) {
+                Key::Hash(hash) => return Ok(Key::Hash(hash)),
+                #[cfg(feature = "redis")]
+                Key::Text(_) => Some((*peer.ip()).into()),
+            },
+            (peer, None) => peer.map(SocketAddr::ip),
+            (peer, Some(header)) => self.behind_proxies(peer.map(SocketAddr::ip), header, request),
+        };
+        let origin = origin.ok_or(NoKey::Missing)?;
+        #[cfg_attr(not(feature = "redis"), expect(unused_mut))]
+        let mut key = make(&self.key(origin));
+        #[cfg(feature = "redis")]
+        if let Key::Text(text) = &mut key {
+            text.old_address = Some(match origin.to_canonical() {
+                IpAddr::V6(address) => network(address, 64).into(),
+                address => address,
+            });
         }
+        Ok(key)
     }
 
     /// Goes back from the peer for as long as a trusted proxy vouches for the hop before it.
@@ -103,7 +120,7 @@ impl Clients {
 }
 
 /// The first address of the network with that prefix length.
-pub(super) fn network(address: Ipv6Addr, prefix: u8) -> Ipv6Addr {
+fn network(address: Ipv6Addr, prefix: u8) -> Ipv6Addr {
     let host_bits = u128::MAX.checked_shr(prefix.into()).unwrap_or(0);
     Ipv6Addr::from_bits(address.to_bits() & !host_bits)
 }

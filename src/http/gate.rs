@@ -36,9 +36,25 @@ pub(super) enum Gate {
 pub(super) struct Charge {
     pub key: Key,
     pub cost: u64,
-    /// The request's own policy, or its own limit on calls in flight.
-    pub policy: Option<Policy>,
-    pub most_in_flight: Option<u32>,
+    /// Boxed, because most charges have none, and copying a policy costs as much as deciding.
+    pub terms: Option<Box<OwnTerms>>,
+}
+
+/// What a request has in place of its limiter's terms.
+#[derive(Clone, Copy)]
+pub(super) enum OwnTerms {
+    Policy(Policy),
+    MostInFlight(u32),
+}
+
+impl Charge {
+    #[inline]
+    pub fn policy(&self) -> Option<Policy> {
+        match **self.terms.as_ref()? {
+            OwnTerms::Policy(policy) => Some(policy),
+            OwnTerms::MostInFlight(_) => None,
+        }
+    }
 }
 
 /// A place among a key's calls in flight, which dropping frees.
@@ -46,7 +62,7 @@ pub(super) type HeldPlace = Box<dyn Send + Sync>;
 
 impl Gate {
     /// For a local limiter that [`all`](crate::all) takes.
-    #[inline]
+    #[inline(always)]
     pub fn handle(&self, key: &Key, policy: Option<Policy>) -> Option<Handle<'_>> {
         let handle = match self {
             Self::Whole(limiter) => limiter.handle(),
@@ -59,14 +75,14 @@ impl Gate {
     /// Decides at once, unless the limiter is on Redis or counts calls in flight.
     #[inline(always)]
     pub fn try_acquire(&self, charge: &Charge) -> Option<Result<Grant, Denied>> {
-        Some(match (self, charge.policy) {
+        Some(match (self, &charge.terms) {
             (Self::Keyed(limiter), None) => {
                 Handle::new(Place::Key(limiter.table(), charge.key.hash())).try_acquire(charge.cost)
             }
             (Self::Whole(limiter), None) => limiter.try_acquire(charge.cost),
             (Self::Sharded(limiter), None) => limiter.try_acquire(charge.cost),
             _ => self
-                .handle(&charge.key, charge.policy)?
+                .handle(&charge.key, charge.policy())?
                 .try_acquire_slowly(charge.cost),
         })
     }
@@ -112,7 +128,7 @@ impl Gate {
             return handle.settle(grant, true_cost);
         }
         #[cfg(feature = "redis")]
-        if let Some(handle) = self.redis_handle(&charge.key, charge.policy) {
+        if let Some(handle) = self.redis_handle(&charge.key, charge.policy()) {
             return handle.settle_in_background(grant, true_cost);
         }
         if let Self::Sharded(limiter) = self {
@@ -149,10 +165,10 @@ impl Gate {
             #[cfg(feature = "redis")]
             Self::Redis(_) => {
                 return self
-                    .redis_handle(&charge.key, charge.policy)?
+                    .redis_handle(&charge.key, charge.policy())?
                     .more_after(grant);
             }
-            _ => self.handle(&charge.key, charge.policy)?,
+            _ => self.handle(&charge.key, charge.policy())?,
         };
         Some(handle.wait_for_more(grant))
     }
@@ -167,7 +183,7 @@ impl Gate {
             return None;
         };
         if charge
-            .policy
+            .policy()
             .is_some_and(|policy| limiter.set_policy(policy).is_err())
         {
             return Some(Err(Denied::never(Reason::WrongAlgorithm, Remaining::NONE)));
@@ -196,7 +212,10 @@ impl Gate {
         macro_rules! take {
             ($handle:expr) => {{
                 let handle = $handle;
-                let most = charge.most_in_flight.unwrap_or(handle.limit());
+                let most = match charge.terms.as_deref() {
+                    Some(&OwnTerms::MostInFlight(most)) => most,
+                    _ => handle.limit(),
+                };
                 match handle.with_limit(most).map_err(none) {
                     Ok(handle) => handle
                         .acquire_within(max_wait)

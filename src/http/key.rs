@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 /// Why a request has no key.
 #[derive(Clone, Copy, PartialEq)]
+#[repr(u64)]
 pub(super) enum NoKey {
     /// It has none of its own, and no address to stand in.
     Missing,
@@ -44,20 +45,6 @@ impl Key {
             Self::Text(text) => text,
             Self::Hash(_) => unreachable!("a limiter on Redis makes its own keys"),
         }
-    }
-
-    /// Notes that this is the key of a request from `origin`.
-    #[inline]
-    #[cfg_attr(not(feature = "redis"), expect(unused_variables, unused_mut))]
-    pub fn of_client_at(mut self, origin: IpAddr) -> Self {
-        #[cfg(feature = "redis")]
-        if let Self::Text(text) = &mut self {
-            text.old_address = Some(match origin.to_canonical() {
-                IpAddr::V6(address) => super::client::network(address, 64).into(),
-                address => address,
-            });
-        }
-        self
     }
 }
 

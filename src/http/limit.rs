@@ -9,7 +9,7 @@ use http::HeaderName;
 
 use super::body::{KeepsBody, WrapsBody};
 use super::client::Clients;
-use super::gate::{Charge, Gate};
+use super::gate::{Charge, Gate, OwnTerms};
 use super::head::{Head, ResponseHead};
 use super::key::{Key, KeyMaker, MakeKey, NoKey};
 use super::limiters::{GlobalLimiter, InFlight, Keyed};
@@ -49,28 +49,25 @@ pub(super) struct Part {
     pub name: &'static str,
     /// The name of the whole [`Limit`], by which a handler settles it.
     pub limit_name: &'static str,
-    key: FindKey,
+    pub key: FindKey,
     cost: Option<FromRequest<u64>>,
     when: Option<FromRequest<bool>>,
-    policy: Option<FromRequest<Option<Policy>>>,
-    most_in_flight: Option<FromRequest<Option<u32>>>,
+    terms: Option<FromRequest<Option<Box<OwnTerms>>>>,
     pub counts: Option<Counts>,
     pub is_settled: bool,
 }
 
 impl Part {
-    /// `None` if the limit does not apply.
+    #[inline]
+    pub fn applies(&self, request: &Head<'_>) -> bool {
+        self.when.as_ref().is_none_or(|applies| applies(request))
+    }
+
     #[inline(always)]
-    pub fn charge(&self, request: &Head<'_>, clients: &Clients) -> Result<Option<Charge>, NoKey> {
-        if self.when.as_ref().is_some_and(|applies| !applies(request)) {
-            return Ok(None);
-        }
-        Ok(Some(Charge {
-            key: (self.key)(request, clients)?,
-            cost: self.cost.as_ref().map_or(1, |cost| cost(request)),
-            policy: self.policy.as_ref().and_then(|policy| policy(request)),
-            most_in_flight: self.most_in_flight.as_ref().and_then(|most| most(request)),
-        }))
+    pub fn charge(&self, key: Key, request: &Head<'_>) -> Charge {
+        let cost = self.cost.as_ref().map_or(1, |cost| cost(request));
+        let terms = self.terms.as_ref().and_then(|terms| terms(request));
+        Charge { key, cost, terms }
     }
 
     /// Whether its grant is needed after the request is admitted.
@@ -92,8 +89,7 @@ impl<M> Limit<M> {
             key: Arc::new(key),
             cost: None,
             when: None,
-            policy: None,
-            most_in_flight: None,
+            terms: None,
             counts: None,
             is_settled: false,
         };
@@ -105,8 +101,7 @@ impl<M> Limit<M> {
 
     fn by_client(name: &'static str, gate: Gate, maker: KeyMaker<IpAddr>) -> Self {
         Self::of(name, gate, move |request, clients| {
-            let origin = clients.origin(request).ok_or(NoKey::Missing)?;
-            Ok(maker.key(&clients.key(origin)).of_client_at(origin))
+            clients.key_of(request, |client| maker.key(client))
         })
     }
 
@@ -118,10 +113,7 @@ impl<M> Limit<M> {
     ) -> Self {
         Self::of(name, gate, move |request, clients| {
             match key(request, &*maker) {
-                Err(NoKey::Missing) => {
-                    let origin = clients.origin(request).ok_or(NoKey::Missing)?;
-                    Ok(maker.stand_in(clients.key(origin)).of_client_at(origin))
-                }
+                Err(NoKey::Missing) => clients.key_of(request, |client| maker.stand_in(*client)),
                 key => key,
             }
         })
@@ -226,7 +218,8 @@ impl Limit {
         mut self,
         policy: impl Fn(&Head<'_>) -> Option<Policy> + Send + Sync + 'static,
     ) -> Self {
-        self.parts[0].policy = Some(Arc::new(policy));
+        let terms = move |request: &Head<'_>| Some(Box::new(OwnTerms::Policy(policy(request)?)));
+        self.parts[0].terms = Some(Arc::new(terms));
         self
     }
 
@@ -284,7 +277,9 @@ impl Limit<WrapsBody> {
         mut self,
         most: impl Fn(&Head<'_>) -> Option<u32> + Send + Sync + 'static,
     ) -> Self {
-        self.parts[0].most_in_flight = Some(Arc::new(most));
+        let terms =
+            move |request: &Head<'_>| Some(Box::new(OwnTerms::MostInFlight(most(request)?)));
+        self.parts[0].terms = Some(Arc::new(terms));
         self
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Once;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::gate::Gate;
+use super::key::Key;
 use super::limit::Part;
 
 #[derive(Clone, Copy)]
@@ -80,11 +81,13 @@ impl Reporter {
         }
     }
 
-    /// Reports the evictions in the limit's table, if there are new ones.
+    /// Reports the evictions in the limit's table, if there are new ones. Counting them reads
+    /// several cache lines, so only one key in 16 does it. A flood has plenty of those.
     #[inline]
-    pub fn report_evictions(&self, part: &Part) {
+    pub fn report_evictions(&self, part: &Part, key: &Key) {
         #[cfg(feature = "metrics")]
         if let Gate::Keyed(limiter) = &part.gate
+            && (key.hash() >> 20).is_multiple_of(16)
             && let evictions = limiter.table().evictions()
             && evictions > self.evictions.load(Relaxed)
         {

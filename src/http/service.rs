@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 
 use http::{Request, Response};
 use pin_project_lite::pin_project;
@@ -60,19 +60,23 @@ where
     #[inline]
     fn call(&mut self, mut request: Request<In>) -> Self::Future {
         let (settings, mut admission) = (&self.shared.0, Admission::default());
-        let state = match settings.decide(&Head::of(&request), &mut admission) {
-            Ok(()) => {
-                offer_settlement(settings, &admission, &mut request);
-                State::Admitted {
-                    future: self.inner.call(request),
-                }
-            }
-            Err(why) => self.turn_away(request, why),
+        let mode = PhantomData;
+        if let Err(why) = settings.decide(&Head::of(&request), &mut admission) {
+            let state = self.turn_away(request, why);
+            return ResponseFuture {
+                state,
+                admission,
+                mode,
+            };
+        }
+        offer_settlement(settings, &admission, &mut request);
+        let state = State::Admitted {
+            future: self.inner.call(request),
         };
         ResponseFuture {
             state,
             admission,
-            mode: PhantomData,
+            mode,
         }
     }
 }
@@ -183,25 +187,28 @@ impl<F: Future<Output = Result<Response<B>, E>>, M: BodyMode, B, E> Future
         let this = self.project();
         let (admission, mut is_own_refusal) = (this.admission, false);
         let mut outcome = match this.state.project() {
-            Projection::Admitted { future } => ready!(future.poll(context)),
+            Projection::Admitted { future } => future.poll(context),
             Projection::Answered { response } => {
                 is_own_refusal = true;
-                response.take().expect("polled after it was ready")
+                Poll::Ready(response.take().expect("polled after it was ready"))
             }
-            Projection::Deferred { future } => {
-                let outcome;
-                (outcome, *admission, is_own_refusal) = ready!(future.as_mut().poll(context));
-                outcome
-            }
+            Projection::Deferred { future } => future.as_mut().poll(context).map(|deferred| {
+                (*admission, is_own_refusal) = (deferred.1, deferred.2);
+                deferred.0
+            }),
         };
-        if let Ok(response) = &mut outcome
-            && (admission.quota.is_some() || admission.held.is_some())
+        if (admission.quota.is_some() || admission.held.is_some())
+            && let Poll::Ready(Ok(response)) = &mut outcome
         {
             conclude(admission, response, is_own_refusal);
         }
-        let held = admission.held.take();
-        let places = || held.map(|held| held.places).unwrap_or_default();
-        Poll::Ready(outcome.map(|response| M::wrap(response, places)))
+        M::wrap(outcome, || {
+            admission
+                .held
+                .take()
+                .map(|held| held.places)
+                .unwrap_or_default()
+        })
     }
 }
 
