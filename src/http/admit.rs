@@ -61,6 +61,9 @@ pub(super) struct Admission {
 pub(super) struct Held {
     pub charges: Vec<Arc<OpenCharge>>,
     pub places: Vec<HeldPlace>,
+    /// Every limit's quota and cost, if the response may bring a refund that changes which of
+    /// them is the tightest.
+    pub quotas: Vec<(Quota, u64)>,
 }
 
 /// A charge for each of the layer's limits that applies, with the limit's index.
@@ -164,14 +167,26 @@ impl Taken<'_> {
     }
 
     /// Lets the request keep what it has taken. It is told of the limit that has room for the
-    /// fewest more like it.
+    /// fewest more like it, and among equals, of the last to have more.
     fn admit(&mut self, admission: &mut Admission) {
         let (settings, charges) = (self.settings, self.charges);
-        let room = |(index, grant): &&(usize, Grant)| {
-            let requests = grant.remaining() / charges[*index].1.cost.max(1);
-            (requests, std::cmp::Reverse(grant.remaining.reset_after))
+        let cost = |index: usize| charges[index].1.cost.max(1);
+        let room = |(index, grant): &(usize, Grant)| grant.remaining() / cost(*index);
+        let quota = |(index, grant): &(usize, Grant)| {
+            settings.quota(charges[*index].0, &charges[*index].1, grant)
         };
-        match (self.grants.iter().min_by_key(room), charges.first()) {
+        let waits = |taken| quota(taken).map(|quota| quota.waits());
+        let tightest = self.grants.iter().min_by(|one, other| {
+            let by_room = room(one).cmp(&room(other));
+            by_room.then_with(|| waits(other).cmp(&waits(one)))
+        });
+        let may_refund = |(limit, _): &(usize, _)| settings.limits[*limit].0.counts.is_some();
+        if settings.tells_quota() && charges.iter().any(may_refund) {
+            let quotas = self.grants.iter();
+            let quotas = quotas.filter_map(|taken| Some((quota(taken)?, cost(taken.0))));
+            admission.held.get_or_insert_default().quotas = quotas.collect();
+        }
+        match (tightest, charges.first()) {
             (Some((index, grant)), _) => {
                 settings.admit(charges[*index].0, &charges[*index].1, grant, admission)
             }
@@ -348,25 +363,23 @@ impl Settings {
     #[inline(always)]
     fn admit(&self, limit: usize, charge: &Charge, grant: &Grant, admission: &mut Admission) {
         self.report(limit, Outcome::Admitted);
-        if !self.tells_quota() {
-            return;
+        if self.tells_quota() {
+            admission.quota = self.quota(limit, charge, grant);
         }
+    }
+
+    #[inline(always)]
+    fn quota(&self, limit: usize, charge: &Charge, grant: &Grant) -> Option<Quota> {
         let part = &self.limits[limit].0;
         let policy = charge.policy().unwrap_or_else(|| part.gate.policy());
-        if let Some(rate) = policy.rate() {
+        policy.rate().map(|rate| {
             let more_after = match self.headers.standard {
                 true => part.gate.more_after(charge, policy, grant),
                 false => Nanos::ZERO,
             };
             let waits = [more_after, grant.remaining.reset_after];
-            admission.quota = Some(Quota::new(
-                self.headers,
-                part.name,
-                rate,
-                grant.remaining(),
-                waits,
-            ));
-        }
+            Quota::new(self.headers, part.name, rate, grant.remaining(), waits)
+        })
     }
 
     /// A dry run lets the request through.

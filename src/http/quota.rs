@@ -1,5 +1,6 @@
 //! The headers that tell a client where it stands.
 
+use std::cmp::Reverse;
 use std::sync::{LazyLock, OnceLock};
 use std::time::Duration;
 
@@ -77,6 +78,15 @@ impl Quota {
         }
     }
 
+    pub fn waits(&self) -> [u32; 2] {
+        [self.more_after, self.reset_after]
+    }
+
+    /// Orders limits from the tightest, for requests of this cost.
+    pub fn room(&self, cost: u64) -> impl Ord + use<> {
+        (self.remaining / cost, Reverse(self.waits()))
+    }
+
     /// Notes that `permits` have come back to the limit of that name.
     pub fn add_refund(&mut self, limit: &str, permits: u64) {
         if self.terms.limit == limit {
@@ -89,33 +99,59 @@ impl Quota {
     pub fn write(&self, headers: &mut HeaderMap) {
         const STANDING: HeaderName = HeaderName::from_static("ratelimit");
         const REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
+        const RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
         let terms = &self.terms;
-        if self.headers.standard && !self.is_outdone(headers, &STANDING, "r=") {
+        if self.headers.standard
+            && !self.is_outdone(
+                headers,
+                [(&STANDING, "r="), (&STANDING, "t=")],
+                self.more_after,
+            )
+        {
             let name = const { HeaderName::from_static("ratelimit-policy") };
             headers.insert(name, terms.value(|values| &values.policy, Terms::policy));
             let figures = [(b";r=", self.remaining), (b";t=", self.more_after.into())];
             headers.insert(STANDING, terms.item(figures));
         }
-        if self.headers.legacy && !self.is_outdone(headers, &REMAINING, "") {
+        if self.headers.legacy
+            && !self.is_outdone(headers, [(&REMAINING, ""), (&RESET, "")], self.reset_after)
+        {
             let name = const { HeaderName::from_static("x-ratelimit-limit") };
             headers.insert(name, terms.value(|values| &values.amount, Terms::amount));
             headers.insert(REMAINING, number(self.remaining));
-            let name = const { HeaderName::from_static("x-ratelimit-reset") };
-            headers.insert(name, number(self.reset_after.into()));
+            headers.insert(RESET, number(self.reset_after.into()));
         }
     }
 
-    /// Whether the field already tells of no more than this, in a number that follows `prefix`.
+    /// Whether the headers already tell of fewer permits, or of as many and no shorter a wait.
+    /// `figures` has the field and the prefix of each of those two numbers.
     #[inline]
-    fn is_outdone(&self, headers: &HeaderMap, field: &HeaderName, prefix: &str) -> bool {
+    fn is_outdone(
+        &self,
+        headers: &HeaderMap,
+        figures: [(&HeaderName, &str); 2],
+        wait: u32,
+    ) -> bool {
+        let [remaining, waits] = figures;
+        Self::numbers(headers, remaining)
+            .min()
+            .is_some_and(|least| {
+                let their_wait = Self::numbers(headers, waits).max().unwrap_or(0);
+                (least, Reverse(their_wait)) <= (self.remaining, Reverse(wait.into()))
+            })
+    }
+
+    #[inline]
+    fn numbers(
+        headers: &HeaderMap,
+        (field, prefix): (&HeaderName, &str),
+    ) -> impl Iterator<Item = u64> {
         let texts = headers
             .get_all(field)
             .into_iter()
             .filter_map(|value| value.to_str().ok());
         let pieces = texts.flat_map(|text| text.split([',', ';']));
-        pieces
-            .filter_map(|piece| piece.trim().strip_prefix(prefix)?.parse::<u64>().ok())
-            .any(|remaining| remaining <= self.remaining)
+        pieces.filter_map(move |piece| piece.trim().strip_prefix(prefix)?.parse().ok())
     }
 }
 

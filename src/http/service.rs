@@ -136,16 +136,20 @@ fn offer_settlement<B>(settings: &Settings, admission: &Admission, request: &mut
 
 /// Refunds the charges that do not count this response, and tells the client where it stands.
 fn conclude<B>(admission: &mut Admission, response: &mut Response<B>, is_own_refusal: bool) {
-    if let Some(Held { charges, .. }) = admission.held.as_deref() {
+    if let Some(Held {
+        charges, quotas, ..
+    }) = admission.held.as_deref_mut()
+    {
         let head = ResponseHead::of(response);
         for (limit, permits) in charges
             .iter()
             .filter_map(|open| open.refund_unless_counted(&head))
         {
-            admission
-                .quota
-                .iter_mut()
-                .for_each(|quota| quota.add_refund(limit, permits));
+            for (quota, _) in &mut *quotas {
+                quota.add_refund(limit, permits);
+            }
+            let tightest = quotas.iter().min_by_key(|(quota, cost)| quota.room(*cost));
+            admission.quota = tightest.map(|(quota, _)| *quota);
         }
     }
     // An inner layer that has refused is the tightest limit, whatever this one has left.
