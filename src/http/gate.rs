@@ -173,7 +173,7 @@ impl Gate {
         Some(handle.wait_for_more(grant))
     }
 
-    /// Takes from a sharded limiter, which has no queue, or `None` for any other.
+    /// Takes from a sharded limiter, which has no queue, or `None` if there is nothing to take.
     pub async fn take_sharded(
         &self,
         charge: &Charge,
@@ -182,11 +182,15 @@ impl Gate {
         let Self::Sharded(limiter) = self else {
             return None;
         };
-        if charge
-            .policy()
-            .is_some_and(|policy| limiter.set_policy(policy).is_err())
-        {
-            return Some(Err(Denied::never(Reason::WrongAlgorithm, Remaining::NONE)));
+        if let Some(policy) = charge.policy() {
+            // `unlimited` and `blocked` take nothing, and must not become everyone's policy.
+            if policy.rate().is_none() {
+                let handle = limiter.central().handle().with_policy(policy);
+                return handle.peek(charge.cost).err().map(Err);
+            }
+            if limiter.set_policy(policy).is_err() {
+                return Some(Err(Denied::never(Reason::WrongAlgorithm, Remaining::NONE)));
+            }
         }
         let mut left = max_wait;
         loop {

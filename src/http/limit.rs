@@ -213,7 +213,8 @@ impl Limit {
     /// Takes the policy from the request, such as a customer's plan. `None` means the limiter's.
     ///
     /// It must have the limiter's algorithm, as for [`with_policy`](crate::Handle::with_policy).
-    /// A `ShardedLimiter` has one policy at a time, and keeps the last one given.
+    /// A `ShardedLimiter` has one policy at a time, so there a request's policy replaces the
+    /// limiter's for later requests too, unless it is `unlimited` or `blocked`.
     pub fn policy(
         mut self,
         policy: impl Fn(&Head<'_>) -> Option<Policy> + Send + Sync + 'static,
