@@ -98,7 +98,7 @@ impl Clients {
     fn ipv6_key(&self, address: Ipv6Addr) -> IpAddr {
         let bits = address.to_bits();
         let ipv4 = |bits: u128| Ipv4Addr::from_bits(bits as u32).into();
-        let is_nat64 = |prefix: &IpNet| prefix.contains(&IpAddr::V6(address));
+        let is_nat64 = |prefix: &&IpNet| prefix.contains(&IpAddr::V6(address));
         match address.segments() {
             _ if address.is_loopback() || address.is_unspecified() => address.into(),
             // Mapped and compatible (RFC 4291), translated (RFC 2765), and NAT64 (RFC 6052).
@@ -109,13 +109,31 @@ impl Clients {
             [0x2002, ..] => ipv4(bits >> 80),
             // Teredo (RFC 4380), which inverts the client's address.
             [0x2001, 0, ..] => ipv4(!bits),
-            // Under a site's own NAT64 prefix (RFC 8215) the IPv4 address may be anywhere.
-            [0x64, 0xff9b, 1, ..] => address.into(),
-            _ if (bits >> 64) as u64 == OBFUSCATED || self.nat64_prefixes.iter().any(is_nat64) => {
-                address.into()
-            }
-            _ => network(address, self.ipv6_prefix).into(),
+            _ if (bits >> 64) as u64 == OBFUSCATED => address.into(),
+            segments => match (self.nat64_prefixes.iter().find(is_nat64), segments) {
+                (Some(prefix), _) => {
+                    after_prefix(bits, prefix.prefix_len()).map_or(address.into(), ipv4)
+                }
+                // Under a site's unnamed NAT64 prefix (RFC 8215) the IPv4 address may be anywhere.
+                (None, [0x64, 0xff9b, 1, ..]) => address.into(),
+                (None, _) => network(address, self.ipv6_prefix).into(),
+            },
         }
+    }
+}
+
+/// The IPv4 address that follows a NAT64 prefix (RFC 6052), in the low 32 bits. It is `None` unless
+/// only zeros come after it, so that clients stay apart if the named prefix is too short.
+fn after_prefix(bits: u128, length: u8) -> Option<u128> {
+    match length {
+        96 => Some(bits),
+        32 | 40 | 48 | 56 | 64 => {
+            // The IPv4 address skips bits 64 to 71, which leaves 120.
+            let joined = (bits >> 64 << 56) | (bits << 72 >> 72);
+            let suffix = 120 - 32 - u32::from(length);
+            (joined.trailing_zeros() >= suffix).then_some(joined >> suffix)
+        }
+        _ => None,
     }
 }
 

@@ -136,8 +136,10 @@ impl<R, M: BodyMode> RateLimitLayer<R, M> {
         Ok(self)
     }
 
-    /// Names the networks under which your own NAT64 or SIIT gateway shows IPv4 clients. Each
-    /// address in them is one client. The well-known prefixes need not be named.
+    /// Names the prefixes under which your own NAT64 or SIIT gateway shows IPv4 clients, so that
+    /// each is counted by its IPv4 address. The well-known `64:ff9b::/96` need not be named.
+    ///
+    /// An address that does not have the layout of RFC 6052 for its prefix is a client of its own.
     pub fn nat64_prefixes(mut self, networks: impl IntoIterator<Item = IpNet>) -> Self {
         self.settings.clients.nat64_prefixes = networks.into_iter().collect();
         self
