@@ -23,10 +23,12 @@ use tickgate::{CalendarPeriod::Month, ConcurrencyLimiter, Policy};
 use tokio::net::TcpListener;
 
 const INSTANCES: u32 = 3;
+/// A model takes seconds to answer, so a slow Redis is worth waiting for.
+const DEADLINE: Duration = Duration::from_secs(2);
 const RATE_LIMITS: [&str; 3] = ["requests", "tokens", "monthly_tokens"];
 
 #[derive(clap::Parser)]
-struct Args {
+pub struct Args {
     #[arg(default_value = "examples/gateway/limits.toml")]
     config: String,
     /// The first instance's address. The others get the next ports, or any if this one is 0.
@@ -130,12 +132,15 @@ fn gateway(config: SharedConfig, redis: Option<&str>, upstream: SocketAddr) -> R
     let (redis, none) = (redis.map(RedisConnection::open), Policy::blocked());
     let redis = redis.transpose()?;
     let rate_limit = |name| match &redis {
-        Some(redis) => RedisLimiter::new(redis, name, none, INSTANCES).map(Keyed::from),
+        Some(redis) => RedisLimiter::new(redis, name, none, INSTANCES)
+            .map(|limiter| limiter.with_deadline(DEADLINE).into()),
         None => Ok(Keyed::<String>::from(none)),
     };
     let limiters = Result::<Vec<_>, _>::from_iter(RATE_LIMITS.map(rate_limit))?;
     let places: InFlight<String> = match &redis {
-        Some(redis) => RedisConcurrencyLimiter::new(redis, "in_flight", 1, INSTANCES)?.into(),
+        Some(redis) => RedisConcurrencyLimiter::new(redis, "in_flight", 1, INSTANCES)?
+            .with_deadline(DEADLINE)
+            .into(),
         None => ConcurrencyLimiter::new(1, 100_000)?.into(),
     };
     let name = |request: &Head<'_>| Some(customer(request)?.name.clone());
@@ -205,7 +210,10 @@ async fn mock_model(Path(max_tokens): Path<u64>) -> Body {
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let args: Args = clap::Parser::parse();
+    run(clap::Parser::parse()).await
+}
+
+pub async fn run(args: Args) -> Result<()> {
     let read = || read_config(&args.config).context(args.config.clone());
     let config = Arc::new(ArcSwap::from_pointee(read()?));
     let listener = TcpListener::bind("127.0.0.1:0").await?;
