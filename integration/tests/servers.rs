@@ -128,4 +128,35 @@ async fn tonic_answers_resource_exhausted() {
         (tonic::Code::ResourceExhausted, "rate limit reached")
     );
     assert!(status.metadata().contains_key("retry-after"));
+    assert!(status.metadata().contains_key("grpc-retry-pushback-ms"));
+}
+
+#[cfg(unix)]
+#[tokio::test]
+async fn a_proxy_on_a_unix_socket_is_believed_only_if_the_layer_says_so() {
+    use tickgate::http::ProxyHeader::XForwardedFor;
+    use tokio::net::{UnixListener, UnixStream};
+
+    let trusting = twice().trusted_unix_socket(XForwardedFor);
+    for (layer, expected) in [(trusting, [200, 200, 429, 200]), (twice(), [500; 4])] {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("socket");
+        let app = Router::new().route("/", get("a")).layer(layer);
+        tokio::spawn(axum::serve(UnixListener::bind(&path).unwrap(), app).into_future());
+        let stream = TokioIo::new(UnixStream::connect(path).await.unwrap());
+        let (mut proxy, connection) = hyper::client::conn::http1::handshake(stream).await.unwrap();
+        tokio::spawn(connection);
+        let hops = [
+            "192.0.2.1",
+            "192.0.2.1",
+            "192.0.2.7, 192.0.2.1",
+            "192.0.2.2",
+        ];
+        for (hops, status) in hops.into_iter().zip(expected) {
+            let request = Request::get("/").header("x-forwarded-for", hops);
+            proxy.ready().await.unwrap();
+            let response = proxy.send_request(request.body(String::new()).unwrap());
+            assert_eq!(response.await.unwrap().status(), status, "{hops}");
+        }
+    }
 }
