@@ -1,7 +1,7 @@
 //! Finds where one limit's state is, and applies an operation to it.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::config::Config;
 use super::heap::HeapState;
@@ -33,7 +33,7 @@ pub(crate) struct Cell<'a> {
     pub tenant: Option<&'a AtomicU64>,
 }
 
-impl Cell<'_> {
+impl<'a> Cell<'a> {
     /// Runs `operation` until one of its steps takes effect, each time with a clock reading taken
     /// after the word was loaded. `None` means that the slot has gone to another key.
     #[inline]
@@ -98,7 +98,7 @@ impl Cell<'_> {
                 Word(&heap.word).load(),
             )
         } else {
-            (None, self.word, default.of_word(first), first)
+            (None, self.word, self.config_of(first, &default)?, first)
         };
         let mask = config.mask.for_key(self.key);
         word.update(
@@ -109,8 +109,15 @@ impl Cell<'_> {
                 if seen.is_claimed() || !self.is_tenant(seen) {
                     return Next::Return(Err(Interrupted::Evicted));
                 }
-                let has_moved =
-                    heap.is_none() && (seen.is_sealed() || !seen.has_generation_of(mask));
+                // The key may have been evicted, and have come back under another policy.
+                let has_other_config = || {
+                    !seen.has_generation_of(mask)
+                        || seen.is_own()
+                            && self
+                                .own_config()
+                                .is_none_or(|own| own.place != config.place)
+                };
+                let has_moved = heap.is_none() && (seen.is_sealed() || has_other_config());
                 if has_moved || !self.shared.configs.is_current(&default) {
                     return Next::Return(Err(Interrupted::Moved));
                 }
@@ -152,6 +159,27 @@ impl Cell<'_> {
             .is_none_or(|tenant| seen != Packed::VACANT && tenant.load(Acquire) == self.key)
     }
 
+    /// The config of a word that [`is_own`](Packed::is_own). If the slot has changed hands since the
+    /// word was loaded this is another's, but then the word has changed too.
+    #[inline]
+    pub(super) fn own_config(self) -> Option<&'a Arc<Config>> {
+        let place = self.shared.own_places.get(self.index)?.load(Acquire);
+        self.shared.configs.own_at(place)
+    }
+
+    /// The config that the state in the cell's own word is under.
+    #[inline]
+    fn config_of(
+        self,
+        seen: Packed,
+        default: &'a Arc<Config>,
+    ) -> Result<&'a Arc<Config>, Interrupted> {
+        if seen.is_own() {
+            return self.own_config().ok_or(Interrupted::Moved);
+        }
+        Ok(default.of_word(seen))
+    }
+
     /// The heap state that continues `sealed`, which is kept alive in `loaded`.
     #[inline]
     fn load_heap<'b>(
@@ -186,8 +214,10 @@ impl Cell<'_> {
         if !self.is_tenant(sealed) {
             return Interrupted::Evicted;
         }
-        if self.word.load() == sealed && self.shared.configs.is_current(default) {
-            let config = default.of_word(sealed);
+        if let Ok(config) = self.config_of(sealed, default)
+            && self.word.load() == sealed
+            && self.shared.configs.is_current(default)
+        {
             let snapshot = Snapshot {
                 shared: self.shared,
                 key: self.key,
@@ -238,6 +268,13 @@ impl Cell<'_> {
         }
         match initial {
             Initial::Word(word) => word,
+            Initial::Own(word, place) => {
+                self.shared
+                    .own_places
+                    .get_or_allocate(self.index)
+                    .store(place, Release);
+                word
+            }
             Initial::Heap(heap) => {
                 let origin = heap.origin;
                 self.shared

@@ -6,6 +6,8 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
 
+use once_cell::race::OnceBox;
+
 use super::word::{Mask, Packed};
 use crate::algorithm::{PeriodChange, Rule, State, Usage};
 use crate::error::Error;
@@ -13,8 +15,17 @@ use crate::policy::Policy;
 use crate::sync::{ArcSwapOption, AtomicU64, LazyArray, Loaded, Mutex, fence, lock};
 use crate::time::Nanos;
 
-/// How many configs of keys' own policies are kept for other keys to share.
-const SHARED_CONFIGS: usize = 128;
+/// How many default configs, and how many of keys' own, a limiter keeps for as long as it lives.
+/// Those are read with no reference counting. The race tests have few, so that they meet the rest.
+const KEPT: (usize, usize) = if cfg!(any(test, tickgate_loom)) {
+    (2, 2)
+} else {
+    (8, 1024)
+};
+/// How many places a key's own config may be kept in.
+const PROBES: usize = 8;
+/// How many more of keys' own configs are cached for other keys to share.
+const CACHED: usize = 128;
 
 /// Either a limiter's default config, or one for keys that have their own policy.
 #[derive(Clone)]
@@ -22,6 +33,9 @@ pub(crate) struct Config {
     pub rule: Rule,
     /// For a default config, how many changes came before it. `None` marks a key's own.
     pub number: Option<u64>,
+    /// For a key's own config, its place among those that are kept. Only a key whose config has one
+    /// can have its state in its slot's word.
+    pub place: Option<u16>,
     pub mask: Mask,
     /// Equal for two configs that pack their state in the same way.
     pub layout: NonZeroU32,
@@ -46,11 +60,13 @@ impl Config {
         let widest = policy
             .rate()
             .map_or(widest, |rate| rate.amount().max(widest));
+        let layout = hash((metered, widest));
         Self {
             rule: Rule::new(metered.unwrap_or(policy), widest),
             number: None,
-            mask: Mask::FIRST,
-            layout: NonZeroU32::MIN | hash((metered, widest)) as u32,
+            place: None,
+            mask: Mask::own(layout),
+            layout: NonZeroU32::MIN | layout as u32,
             is_metered: policy.rate().is_some(),
             policy,
             metered,
@@ -157,7 +173,7 @@ pub(crate) enum Change {
 
 /// A limiter's default config, as of when it was loaded.
 pub(crate) enum Current<'a> {
-    First(&'a Arc<Config>),
+    Kept(&'a Arc<Config>),
     Latest(&'a Arc<Config>, Loaded<Config>),
 }
 
@@ -167,8 +183,7 @@ impl Deref for Current<'_> {
     #[inline]
     fn deref(&self) -> &Arc<Config> {
         match self {
-            Self::First(first) => first,
-            // The first change may have begun and not been published yet.
+            Self::Kept(kept) => kept,
             Self::Latest(first, latest) => latest.as_ref().unwrap_or(first),
         }
     }
@@ -176,12 +191,14 @@ impl Deref for Current<'_> {
 
 /// All of a limiter's configs.
 pub(crate) struct Configs {
-    /// Read with no reference counting for as long as the policy has never changed.
     first: Arc<Config>,
+    /// The next few default configs, by their numbers. Each is here before `changes` says so.
+    later: LazyArray<OnceBox<Arc<Config>>>,
     /// How many changes have begun. It rises before `latest` is replaced.
     changes: AtomicU64,
     latest: ArcSwapOption<Config>,
-    own: LazyArray<ArcSwapOption<Config>>,
+    own: LazyArray<OnceBox<Arc<Config>>>,
+    cached: LazyArray<ArcSwapOption<Config>>,
     setters: Mutex<()>,
 }
 
@@ -190,20 +207,33 @@ impl Configs {
         Self {
             first: Arc::new(Config {
                 number: Some(0),
+                mask: Mask::FIRST,
                 ..Config::new(policy, None, 0)
             }),
+            later: LazyArray::new(KEPT.0),
             changes: AtomicU64::new(0),
             latest: ArcSwapOption::default(),
-            own: LazyArray::new(SHARED_CONFIGS),
+            own: LazyArray::new(KEPT.1),
+            cached: LazyArray::new(CACHED),
             setters: Mutex::new(()),
         }
     }
 
-    /// As [`Self::current`], in a form that costs next to nothing until the policy is changed.
+    /// The current default config, if it is one of those that are kept.
+    #[inline(always)]
+    fn kept(&self) -> Option<&Arc<Config>> {
+        match self.changes.load(Acquire) {
+            0 => Some(&self.first),
+            number if number < KEPT.0 as u64 => self.later.get(number as usize)?.get(),
+            _ => None,
+        }
+    }
+
+    /// As [`Self::current`], in a form that costs next to nothing for a config that is kept.
     #[inline(always)]
     pub fn current_in<'a>(&'a self, loaded: &'a mut Option<Loaded<Config>>) -> &'a Config {
-        if self.changes.load(Acquire) == 0 {
-            return &self.first;
+        if let Some(kept) = self.kept() {
+            return kept;
         }
         loaded
             .insert(self.latest.load())
@@ -213,9 +243,9 @@ impl Configs {
 
     #[inline]
     pub fn current(&self) -> Current<'_> {
-        match self.changes.load(Acquire) {
-            0 => Current::First(&self.first),
-            _ => Current::Latest(&self.first, self.latest.load()),
+        match self.kept() {
+            Some(kept) => Current::Kept(kept),
+            None => Current::Latest(&self.first, self.latest.load()),
         }
     }
 
@@ -249,17 +279,36 @@ impl Configs {
         let widest = policy
             .rate()
             .map_or(widest, |rate| rate.amount().max(widest));
-        let shared = self
-            .own
-            .get_or_allocate(hash((policy, widest)) as usize % SHARED_CONFIGS);
+        let start = hash((policy, widest)) as u32 as usize;
+        let is_wanted = |config: &&Arc<Config>| (config.policy, config.widest) == (policy, widest);
+        let keep = |place: usize| {
+            self.own.get_or_allocate(place).get_or_init(|| {
+                let place = Some(place as u16);
+                Box::new(Arc::new(Config {
+                    place,
+                    ..Config::new(policy, None, widest)
+                }))
+            })
+        };
+        let places = (0..PROBES).map(|probe| start.wrapping_add(probe) % KEPT.1);
+        if let Some(kept) = places.map(keep).find(is_wanted) {
+            return kept.clone();
+        }
+        let shared = self.cached.get_or_allocate(start % CACHED);
         match &*shared.load() {
-            Some(config) if (config.policy, config.widest) == (policy, widest) => config.clone(),
+            Some(config) if is_wanted(&config) => config.clone(),
             _ => {
                 let config = Arc::new(Config::new(policy, None, widest));
                 shared.store(Some(config.clone()));
                 config
             }
         }
+    }
+
+    /// The key's own config that is kept in `place`.
+    #[inline]
+    pub(super) fn own_at(&self, place: u16) -> Option<&Arc<Config>> {
+        self.own.get(place.into())?.get()
     }
 
     /// Makes the change to the default. `migrate_all` must then move every word to it, so that the
@@ -295,8 +344,15 @@ impl Configs {
             previous: None,
             ..old
         }));
+        let next = Arc::new(next);
+        if number < KEPT.0 as u64 {
+            _ = self
+                .later
+                .get_or_allocate(number as usize)
+                .set(Box::new(next.clone()));
+        }
         self.changes.store(number, SeqCst);
-        self.latest.store(Some(Arc::new(next)));
+        self.latest.store(Some(next));
         // Pairs with the fence after a claim on a slot. Either the claimer sees this config, or
         // `migrate_all` sees the claim and revokes it.
         fence(SeqCst);

@@ -31,6 +31,8 @@ pub(crate) enum Miss {
 struct Call<'a> {
     cell: Cell<'a>,
     default: &'a Config,
+    /// The config that the state is under.
+    config: &'a Config,
     heap: Option<&'a HeapState>,
     mask: Mask,
     request: Request,
@@ -61,6 +63,7 @@ impl Cell<'_> {
             let call = Call {
                 cell: self,
                 default,
+                config: default,
                 heap: None,
                 mask: Mask::FIRST.for_key(self.key),
                 request,
@@ -85,6 +88,24 @@ impl Cell<'_> {
             self.word.load(),
         );
         call.try_once(&NoHistory, seen, call.is_plain(seen), otherwise)
+    }
+
+    /// Tries once, for a state that is in the cell's own word and under the key's own `policy`.
+    #[inline(always)]
+    pub fn try_under_own(
+        self,
+        policy: &Policy,
+        request: Request,
+        intent: Intent,
+        otherwise: impl FnOnce(Miss) -> Decision,
+    ) -> Decision {
+        let seen = self.word.load();
+        let Some(config) = self.own_config().filter(|config| config.policy == *policy) else {
+            return otherwise(Miss::Declined);
+        };
+        let call = Call::new(self, config, None, request, intent);
+        let is_plain = seen.is_plain(call.mask) && self.is_tenant(seen);
+        call.try_once(&NoHistory, seen, is_plain, otherwise)
     }
 
     /// The state in `seen`, if that is this cell's value under `default` and has no flag set.
@@ -173,23 +194,16 @@ impl<'a> Call<'a> {
         request: Request,
         intent: Intent,
     ) -> Self {
-        let mask = heap
-            .map_or(default, |heap| &heap.config)
-            .mask
-            .for_key(cell.key);
+        let config = heap.map_or(default, |heap| &heap.config);
         Self {
             cell,
             default,
+            config,
             heap,
-            mask,
+            mask: config.mask.for_key(cell.key),
             request,
             intent,
         }
-    }
-
-    #[inline(always)]
-    fn config(&self) -> &'a Config {
-        self.heap.map_or(self.default, |heap| &heap.config)
     }
 
     #[inline(always)]
@@ -204,7 +218,7 @@ impl<'a> Call<'a> {
         seen.is_plain(self.mask)
             && self.cell.is_tenant(seen)
             && self.cell.shared.configs.is_latest(self.default)
-            && self.config().is_metered
+            && self.config.is_metered
     }
 
     /// A word of its own is read in one go. A ring or a slot's key takes more loads, which agree
@@ -252,7 +266,7 @@ impl<'a> Call<'a> {
         let receipt = self
             .cell
             .shared
-            .receipt(self.cell.key, self.config(), state, now);
+            .receipt(self.cell.key, self.config, state, now);
         Grant::from_verdict(verdict, self.request.cost, self.intent, receipt)
     }
 
@@ -271,10 +285,10 @@ impl<'a> Call<'a> {
         }
         let state = seen.state(self.mask);
         let now = self.cell.shared.clock.read();
-        dispatch!(&self.config().rule, algorithm => {
+        dispatch!(&self.config.rule, algorithm => {
             let verdict = algorithm.decide(state, history, now, self.request);
             let miss = match self.next(algorithm, seen, verdict.0) {
-                _ if matches!(verdict.0, Verdict::Wait(wait) if self.config().may_be_skew(wait)) => Miss::Stale,
+                _ if matches!(verdict.0, Verdict::Wait(wait) if self.config.may_be_skew(wait)) => Miss::Stale,
                 Next::Swap(next, _) => match self.word().compare_and_swap(seen, next) {
                     Ok(()) => return self.answer(Judgement { state, now, verdict }),
                     Err(_) => Miss::Lost(now),
@@ -300,7 +314,7 @@ impl<'a> Call<'a> {
             verdict: (Verdict::Free, Remaining::NONE),
         };
         let mut doubted = None;
-        dispatch!(&self.config().rule, algorithm => {
+        dispatch!(&self.config.rule, algorithm => {
             let is_decided = self.word().update(self.word().load(), #[inline(always)] |seen| {
                 if !self.is_plain(seen) {
                     return Next::Return(false);
@@ -314,7 +328,7 @@ impl<'a> Call<'a> {
                     Verdict::Book { delay: Nanos::ZERO, .. } => last_reading = Some(now),
                     // An old reading may admit, but only a fresh one may delay or refuse.
                     _ if old_reading.is_some() => return Next::Reload,
-                    Verdict::Wait(wait) if self.config().may_be_skew(wait) && doubted.replace(state) != Some(state) => return Next::Reload,
+                    Verdict::Wait(wait) if self.config.may_be_skew(wait) && doubted.replace(state) != Some(state) => return Next::Reload,
                     _ => {}
                 }
                 self.next(algorithm, seen, last.verdict.0)

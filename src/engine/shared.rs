@@ -1,7 +1,7 @@
 //! All that a limiter's limits have in common.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 
 use super::config::{Change, Config, Configs};
 use super::heap::HeapState;
@@ -30,6 +30,9 @@ pub(crate) struct Shared {
     pub refunds: Refunds,
     /// One for each word.
     pub(super) heaps: LazyArray<ArcSwapOption<HeapState>>,
+    /// For each word that is under a key's own policy, the [`Config::place`] of that. It is written
+    /// only while the slot is claimed, and the word's own ordering publishes it.
+    pub(super) own_places: LazyArray<AtomicU16>,
     /// The history of every limit that has none.
     pub(super) no_ring: Ring,
     pub budget: Arc<Budget>,
@@ -51,6 +54,7 @@ impl Shared {
                 .wrapping_mul(0x9e37_79b9_7f4a_7c15),
             refunds: Refunds::default(),
             heaps: LazyArray::new(words),
+            own_places: LazyArray::new(words),
             no_ring: Ring::default(),
             budget: Arc::default(),
             holds: Arc::default(),

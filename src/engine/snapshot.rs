@@ -45,6 +45,8 @@ impl<T> Step<T> {
 /// The first state of a key that is being given a slot.
 pub(crate) enum Initial {
     Word(Packed),
+    /// Under the key's own config, which is kept in that place.
+    Own(Packed, u16),
     Heap(Arc<HeapState>),
 }
 
@@ -102,19 +104,20 @@ impl<'a> Snapshot<'a> {
             Step::Swap(next, outcome) => {
                 let is_own = config.number.is_none();
                 let usage = || config.rule.usage(next.state(mask), &shared.no_ring, now);
-                let initial = match &heap {
-                    Some(heap) => {
+                let initial = match (&heap, config.place) {
+                    (Some(heap), _) => {
                         Word(&heap.word).store(next);
                         Initial::Heap(heap.clone())
                     }
-                    None if is_own => Initial::Heap(
+                    (None, Some(place)) => Initial::Own(next, place),
+                    (None, None) if is_own => Initial::Heap(
                         Snapshot {
                             seen: next,
                             ..snapshot
                         }
                         .build(usage(), config, None),
                     ),
-                    None => Initial::Word(next),
+                    (None, None) => Initial::Word(next),
                 };
                 Step::Return((outcome, Some(initial)))
             }
@@ -302,7 +305,9 @@ impl<'a> Snapshot<'a> {
         let is_frozen = self.seen.is_sealed() || self.word.is_none();
         let is_same_config = Arc::ptr_eq(config, self.config);
         let may_fit_word = match self.heap {
-            None => config.number.is_some(),
+            // A change of the default policy leaves a word under a key's own as it is, so nothing
+            // would stop a stalled thread from swapping in a word of an old generation.
+            None => is_same_config || (config.number.is_some() && self.config.number.is_some()),
             Some(_) => is_same_config && !config.rule.has_history(),
         };
         // Sealing comes before the copy, because a busy word would never hold still for one.

@@ -16,6 +16,9 @@ use crate::sync::AtomicU64;
 /// - **Sealed:** the state is frozen here, and goes on in a [`HeapState`](super::heap::HeapState).
 /// - **Held:** the limit may be paused or have a queue, so a decision must look up its hold.
 /// - **Generation:** tells a limiter's current config from the one before.
+///
+/// A claim has no generation. So the claimed and generation bits together mean something else: the
+/// state is under a key's own policy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Packed(u64);
 
@@ -28,8 +31,13 @@ pub(crate) struct Packed(u64);
 pub(crate) struct Mask(u64);
 
 impl Mask {
-    /// That of a limiter's first config, and of keys' own.
+    /// That of a limiter's first config.
     pub const FIRST: Self = Self(0);
+
+    /// For a key's own config.
+    pub fn own(salt: u64) -> Self {
+        Self(Packed::OWN | salt & Packed::STATE)
+    }
 
     pub fn new(is_odd_generation: bool, salt: u64) -> Self {
         Self(u64::from(is_odd_generation) << State::BITS | salt & Packed::STATE)
@@ -44,6 +52,7 @@ impl Mask {
 impl Packed {
     const STATE: u64 = (1 << State::BITS) - 1;
     const GENERATION: u64 = 1 << State::BITS;
+    const OWN: u64 = Self::CLAIMED.0 | Self::GENERATION;
     const HELD: u64 = 1 << 61;
     const SEALED: u64 = 1 << 62;
     /// A slot that holds no key.
@@ -70,7 +79,13 @@ impl Packed {
 
     #[inline]
     pub fn has_generation_of(self, mask: Mask) -> bool {
-        (self.0 ^ mask.0) & Self::GENERATION == 0
+        (self.0 ^ mask.0) & Self::OWN == 0
+    }
+
+    /// Whether the state is under a key's own policy.
+    #[inline]
+    pub fn is_own(self) -> bool {
+        self.0 & Self::OWN == Self::OWN
     }
 
     #[inline]
@@ -94,7 +109,7 @@ impl Packed {
 
     #[inline]
     pub fn is_claimed(self) -> bool {
-        self.0 >= Self::CLAIMED.0
+        self.0 & Self::OWN == Self::CLAIMED.0
     }
 
     /// For a table whose words have a layout of their own below the claimed flag.

@@ -131,12 +131,7 @@ impl Handle<'_> {
             },
             Place::Key(table, key) => match &self.policy {
                 None => decide_in_word((table, key), request, intent),
-                policy => by_fields(decide_on_heap::<false>(
-                    (table, key),
-                    policy.as_ref(),
-                    request,
-                    intent,
-                )),
+                Some(policy) => by_fields(decide_under_own((table, key), policy, request, intent)),
             },
         }
     }
@@ -245,6 +240,21 @@ fn retry_in_word<'a>(
         Some(cell) => cell.retry_in_word(lost_at, request, intent, on_heap),
         None => decide_without_slot(target.place(), request, intent),
     }
+}
+
+#[inline(never)]
+fn decide_under_own(
+    target: (&Table, u64),
+    policy: &Policy,
+    request: Request,
+    intent: Intent,
+) -> Decision {
+    let Some(cell) = target.cell() else {
+        return decide_any(target.place(), Some(policy), request, intent);
+    };
+    cell.try_under_own(policy, request, intent, |_| {
+        decide_on_heap::<false>(target, Some(policy), request, intent)
+    })
 }
 
 #[inline(never)]

@@ -23,7 +23,8 @@ const STRETCHES_TO_SWEEP: usize = 32;
 #[derive(Clone, Copy, PartialEq)]
 enum Victims {
     Any,
-    /// None that is on the heap, because that could leave a floor that is not one word.
+    /// None that is on the heap or has its own policy, because that could leave a floor that is not
+    /// one word.
     Plain,
 }
 
@@ -252,7 +253,8 @@ impl Table {
                 }
             }
         }
-        if victims == Victims::Plain && best.is_some_and(|(_, slot)| slot.word.load().is_sealed()) {
+        let is_plain = |seen: Packed| !seen.is_sealed() && !seen.is_own();
+        if victims == Victims::Plain && best.is_some_and(|(_, slot)| !is_plain(slot.word.load())) {
             return None;
         }
         let claim = best.and_then(|(harm, slot)| self.evict(slot, now, harm.min(f64::MAX)).ok());

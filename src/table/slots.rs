@@ -131,10 +131,10 @@ impl Slots {
         let home = scale(key, self.rows);
         let row = self.row(home);
         // A branch on which slot it is would be mispredicted.
-        let pick = |found, place: usize| {
-            select_unpredictable(row[place].load(Acquire) == key, place, found)
-        };
-        let place = (0..WIDTH).fold(WIDTH, pick);
+        let mut place = WIDTH;
+        for (candidate, tenant) in row[..WIDTH].iter().enumerate() {
+            place = select_unpredictable(tenant.load(Acquire) == key, candidate, place);
+        }
         (place < WIDTH).then(|| Slot {
             index: home * WIDTH + place,
             tenant: &row[place],
