@@ -7,10 +7,12 @@ use std::time::Duration;
 
 use percent_encoding::{AsciiSet, CONTROLS, PercentEncode, percent_encode};
 
-use super::connection::{DIAL_EVERY, RedisConnection};
+use super::batch::PREFIX;
+use super::connection::RedisConnection;
 use super::health::unusable;
+use super::link::DIAL_EVERY;
+use super::operation::{Operation, Request, Status};
 use super::queue::Failure;
-use super::script::{Operation, PREFIX, Request, Status};
 use crate::algorithm::Remaining;
 use crate::clock::Clock;
 use crate::decision::{Denied, Reason};

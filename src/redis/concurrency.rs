@@ -15,8 +15,8 @@ use tokio::time::{Instant, sleep};
 
 use super::client::{Client, Outage, unreachable};
 use super::connection::RedisConnection;
+use super::operation::{Booking, Code, Operation, Status};
 use super::queue::Failure;
-use super::script::{Booking, Code, Operation, Status};
 use super::terms::Terms;
 use crate::algorithm::Remaining;
 use crate::concurrency::checked;

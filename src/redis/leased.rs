@@ -6,7 +6,7 @@ use tokio::sync::Mutex;
 
 use super::connection::RedisConnection;
 use super::limiter::RedisLimiter;
-use super::script::Code;
+use super::operation::Code;
 use crate::algorithm::{Remaining, Request};
 use crate::clock::Clock;
 use crate::decision::{Denied, Grant, Reason};

@@ -4,7 +4,7 @@
 
 use std::sync::LazyLock;
 
-use super::script::{Code, Operation, Status};
+use super::operation::{Code, Operation, Status};
 use crate::algorithm::Remaining;
 use crate::clock::Clock;
 use crate::sync::{Mutex, lock};

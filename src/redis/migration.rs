@@ -11,8 +11,8 @@ use futures_util::future::join_all;
 use tokio::sync::OnceCell;
 
 use super::client::{Client, escape};
+use super::operation::{Code, Operation, Status};
 use super::queue::Failure;
-use super::script::{Code, Operation, Status};
 use super::terms::{MICROSECOND, Terms};
 use crate::policy::{Kind, Policy, default_capacity};
 use crate::time::Nanos;

@@ -10,19 +10,22 @@
 //! # }
 //! ```
 
+mod batch;
 mod client;
 mod concurrency;
 mod connection;
+mod deadline;
 mod handle;
 mod health;
 mod leased;
 mod limit;
 mod limiter;
+mod link;
 mod memory;
 mod migration;
+mod operation;
 mod outage;
 mod queue;
-mod script;
 mod session;
 mod several;
 mod terms;

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use super::client::Client;
 use super::memory::{self, LastAnswer};
-use super::script::Status;
+use super::operation::Status;
 use crate::algorithm::{Request, Spent};
 use crate::decision::{Decision, Grant};
 use crate::engine::Step;

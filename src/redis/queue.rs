@@ -5,7 +5,8 @@ use std::hash::{BuildHasher, RandomState};
 
 use tokio::sync::oneshot;
 
-use super::script::{BatchId, Request};
+use super::batch::BatchId;
+use super::operation::Request;
 
 /// With more than one batch under way, the server works while its last reply is being read.
 const LANES: usize = 4;

@@ -1,19 +1,17 @@
 //! One dialled connection: which primaries are behind it, and running batches on them.
 
 use std::io;
-use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use futures_util::future::{Either, join_all, poll_immediate, select};
+use futures_util::future::{join_all, poll_immediate};
 use redis::aio::ConnectionLike;
 use redis::{Cmd, ErrorKind, RedisError, RedisFuture, RedisResult, ServerErrorKind, Value};
-use tokio::runtime::Handle;
-use tokio::task::spawn_blocking;
-use tokio::time::{Instant, timeout, timeout_at};
 
+use super::batch::{Batch, BatchId, PREFIX, read_replies};
+use super::deadline::within;
+use super::operation::Status;
 use super::queue::{Call, Failure, Queue};
-use super::script::{Batch, BatchId, PREFIX, Status, read_replies};
 use crate::sync::Mutex;
 
 const SLOTS: u16 = 16_384;
@@ -271,42 +269,4 @@ fn key_in(slots: std::ops::RangeInclusive<u16>) -> String {
     let mut keys = (0..1_000_000).map(|tag| format!("{PREFIX}{{{tag}}}"));
     keys.find(|key| slots.contains(&slot_of(key)))
         .unwrap_or_default()
-}
-
-/// Gives up on `work` after `deadline`, not counting time in which this process was too busy to
-/// read a reply.
-///
-/// The deadline is served in parts, and lateness in one does not shorten the next by more than
-/// half. Each part takes a turn of the runtime, as each step of sending and receiving does. So a
-/// backlog of tasks is not mistaken for a silent server.
-pub(super) async fn within<T>(
-    deadline: Duration,
-    work: impl Future<Output = RedisResult<T>>,
-) -> RedisResult<T> {
-    const PARTS: u32 = 10;
-    let (mut work, part, mut due) = (pin!(work), deadline / PARTS, Instant::now());
-    for _ in 0..PARTS {
-        due = (due + part).max(Instant::now() + part / 2);
-        if let Ok(outcome) = timeout_at(due, &mut work).await {
-            return outcome;
-        }
-        if let Either::Left((outcome, _)) = select(&mut work, pin!(pass_backlog(deadline))).await {
-            return outcome;
-        }
-    }
-    Err(io::Error::from(io::ErrorKind::TimedOut).into())
-}
-
-/// Waits until the tasks that are now in the runtime's global queue have had a turn.
-///
-/// A task that a timer wakes goes ahead of that queue, in which the task that reads the socket may
-/// be waiting behind thousands. A task that is spawned from another thread joins it at the back.
-/// If no such thread is free within `patience`, this gives up.
-async fn pass_backlog(patience: Duration) {
-    if Handle::current().metrics().global_queue_depth() > 0 {
-        let spawning = spawn_blocking(|| tokio::spawn(async {}));
-        if let Ok(Ok(last_in_queue)) = timeout(patience, spawning).await {
-            _ = last_in_queue.await;
-        }
-    }
 }

@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use tokio::time::{Instant, sleep};
 
 use super::handle::{Plan, RedisHandle, Unclaimed};
-use super::script::{Code, Status};
+use super::operation::{Code, Status};
 use super::waiting::ASK_EVERY;
 use crate::algorithm::Request;
 use crate::decision::{Denied, Grant, Reason};

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::handle::{RedisHandle, Unclaimed, booking_of};
-use super::script::Code;
+use super::operation::Code;
 use crate::algorithm::Remaining;
 use crate::decision::{Denied, Grant, Reason};
 use crate::time::Nanos;

@@ -1,4 +1,4 @@
--- Runs a batch of operations, as src/redis/script.rs writes them, and returns their replies.
+-- Runs a batch of operations, as src/redis/batch.rs writes them, and returns their replies.
 --
 -- KEYS: the records, then on one server the key of the batch's receipt, then keys of format 1.
 -- ARGV: the batch's header, its operations, and then the policies and texts that those name.
