@@ -1,4 +1,4 @@
-//! The two answers.
+//! The two answers to a call: [`Grant`] and [`Denied`].
 
 use std::fmt;
 use std::num::{NonZeroU32, NonZeroU64};
@@ -44,8 +44,8 @@ pub(crate) struct Receipt {
     pub decided: Nanos,
     /// The state that the permits were booked on.
     pub before: State,
-    /// The limiter's refund epoch at the time, and below it the layout of `before`. As one word
-    /// they leave an answer made of whole words, which the compiler can keep in registers.
+    /// The high half is the limiter's refund epoch at the time, and the low half is the layout of
+    /// `before`. Packing them makes every field a `u64`, so the compiler keeps a grant in registers.
     pub stamp: NonZeroU64,
 }
 
@@ -169,7 +169,8 @@ pub enum Reason {
     /// A [`ConcurrencyLimiter`](crate::ConcurrencyLimiter) has no room for the key until another
     /// key's calls have all ended.
     TooManyKeys,
-    /// The Redis server did not answer, and the call is one that only it may decide.
+    /// The Redis server did not answer, and the call was a `peek` or the limiter is set to
+    /// `Outage::Closed`.
     Unreachable,
 }
 
@@ -213,7 +214,8 @@ impl Denied {
         Self::new(reason, Nanos::MAX, remaining)
     }
 
-    /// The same refusal for a caller who would have waited, whom the message tells how to.
+    /// Marks a refusal of a waiting call, so that its message suggests `acquire_in_parts` if the
+    /// cost was too large.
     #[inline]
     pub(crate) fn for_waiter(mut self) -> Self {
         if self.reason == Reason::CostTooLarge {
@@ -222,7 +224,7 @@ impl Denied {
         self
     }
 
-    /// Whether waiting that long may be of use.
+    /// Whether the call could pass after a wait of at most `max_wait`.
     #[inline]
     pub(crate) fn clears_within(&self, max_wait: Duration) -> bool {
         self.retry_after().is_some_and(|wait| wait <= max_wait)

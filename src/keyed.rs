@@ -19,14 +19,14 @@ pub(crate) const DEFAULT_CAPACITY: usize = 100_000;
 
 /// A limit for each key, such as a user or an address, in a table of fixed size.
 ///
-/// Each method that takes a key is [`Limiter`](crate::Limiter)'s of that name, for that key.
-/// Keys are borrowed and only hashed, never stored. A key whose allowance is whole again leaves
-/// its place in the table to the next key that needs one, so there is nothing to clean up.
+/// Each method that takes a key does for that key what [`Limiter`](crate::Limiter)'s method of the
+/// same name does. Keys are only hashed, and never stored. A key takes up room only until all its
+/// permits have come back, so there is nothing to clean up.
 ///
-/// When the table is full, a new key evicts a little-used one. What that one had used is kept in a
-/// record that it shares with other keys, and each of those starts from the record when it enters
-/// the table. So no key gains by being evicted, and it is newcomers who pay: about one permit each
-/// for a flood of three times the capacity. The record refills at the policy's rate.
+/// When the table is full, a new key evicts one that has used little. The evicted key gains
+/// nothing, because its usage is remembered for a group of keys. New keys in that group start with
+/// that much used too, until it has come back at the policy's rate. A flood of three times the
+/// capacity leaves each new key about one permit short.
 ///
 /// ```
 /// use tickgate::KeyedLimiter;
@@ -44,9 +44,9 @@ pub struct KeyedLimiter<K: ?Sized, S = RandomKeyState> {
 }
 
 impl<K: ?Sized> KeyedLimiter<K> {
-    /// With room for `capacity` keys that have permits in use at once, at up to 32 bytes each. The
-    /// memory is touched only as keys come. A key takes more if it has its own policy, or
-    /// [a history](Self::with_history_budget).
+    /// Makes a limiter with room for `capacity` keys that have permits in use at once. Each takes up
+    /// to 32 bytes, and the memory is touched only as keys come. A key takes more if it has its own
+    /// policy, or [a history](Self::with_history_budget).
     ///
     /// # Errors
     ///
@@ -96,8 +96,8 @@ impl<K: ?Sized> KeyedLimiter<K> {
 }
 
 impl<K: ?Sized, S: BuildHasher> KeyedLimiter<K, S> {
-    /// Makes it as if every key had `permits` now instead of the whole allowance. A key first seen
-    /// later has that, and what has come back since. It does nothing on a leaky bucket.
+    /// Starts every key with `permits` instead of the whole allowance. Permits come back from now
+    /// on, so a key that is first seen later has more. It does nothing on a leaky bucket.
     ///
     /// Call it before any key is used: keys that are already in the table keep what they have.
     #[must_use]
@@ -115,7 +115,7 @@ impl<K: ?Sized, S: BuildHasher> KeyedLimiter<K, S> {
     }
 
     /// As [`Limiter::set_policy`](crate::Limiter::set_policy), for every key that does not
-    /// have its own policy. It walks the whole table, and holds no decision up.
+    /// have its own policy. It visits the whole table, but other calls do not wait for it.
     ///
     /// # Errors
     ///
@@ -149,7 +149,7 @@ impl<K: ?Sized, S: BuildHasher> KeyedLimiter<K, S> {
     /// instant or slice in which the key took permits that still count. A history of up to about a
     /// dozen entries is always allowed, and is not counted.
     ///
-    /// A history that would grow past the budget joins neighbouring entries instead. Its permits
+    /// A history that would grow past the budget merges neighbouring entries instead. Some permits
     /// then come back later than the policy says, and never sooner.
     #[must_use]
     pub fn with_history_budget(self, bytes: usize) -> Self {
@@ -157,7 +157,7 @@ impl<K: ?Sized, S: BuildHasher> KeyedLimiter<K, S> {
         self
     }
 
-    /// How many times a history has joined entries to stay within
+    /// How many times a history has merged entries to stay within
     /// [the budget](Self::with_history_budget). If this grows, the budget is too small.
     pub fn coarsened_histories(&self) -> u64 {
         self.table.shared.budget.coarsenings.load(Relaxed)
@@ -269,7 +269,7 @@ impl<K: ?Sized, S: BuildHasher> KeyedLimiter<K, S> {
         self.key(key).pause_for(duration);
     }
 
-    /// Takes whatever the key has above `remaining`.
+    /// Lowers the key's available permits to `remaining`. It never adds permits.
     pub fn lower_to<Q: Hash + ?Sized>(&self, key: &Q, remaining: u64)
     where
         K: Borrow<Q>,

@@ -32,7 +32,7 @@ pub struct Limiter {
 
 impl Limiter {
     /// Starts with the whole allowance, on [`Clock::monotonic`], or on [`Clock::wall`] for an
-    /// aligned window.
+    /// aligned or calendar window.
     pub fn new(policy: Policy) -> Self {
         Self::with_clock(policy, policy.default_clock())
     }
@@ -46,8 +46,8 @@ impl Limiter {
         }
     }
 
-    /// Starts with `permits` instead of the whole allowance: zero for empty. It is
-    /// [`lower_to`](Self::lower_to), so it never adds permits and does nothing on a leaky bucket.
+    /// Starts with `permits` instead of the whole allowance. Pass zero to start empty. Like
+    /// [`lower_to`](Self::lower_to), it never adds permits and does nothing on a leaky bucket.
     ///
     /// ```
     /// let limiter = tickgate::Limiter::new("100/h burst 50".parse()?).starting_at(5);
@@ -66,8 +66,8 @@ impl Limiter {
         self.shared.policy()
     }
 
-    /// Changes the policy while other threads decide. What was used stays used, and time before
-    /// the change counts at the old rate. Earlier grants can still be refunded.
+    /// Changes the policy, even while other threads use the limiter. What was used stays used, and
+    /// comes back at the new rate from now on. Earlier grants can still be refunded.
     ///
     /// ```
     /// let limiter = tickgate::Limiter::new("sliding_log 100/h".parse()?);
@@ -162,9 +162,11 @@ impl Limiter {
     /// Gives a grant's permits back, which is also how to cancel a reservation. Another limiter's
     /// grant gives nothing.
     ///
-    /// A bucket gets them back at any time, up to its burst. A window or a log gets them back for
-    /// as long as it still counts them. Reservations that are ahead keep their times, so permits
-    /// that were booked before one may come back only when it is cancelled too.
+    /// A bucket takes a refund however late it comes, but never holds more than its burst. A window
+    /// or a log takes it for as long as those permits still count.
+    ///
+    /// A refund does not move other reservations. So while a later reservation stands, some of the
+    /// permits may not come back until that one is cancelled too.
     ///
     /// ```
     /// let limiter = tickgate::Limiter::new("10/min".parse()?);
@@ -208,8 +210,8 @@ impl Limiter {
         self.handle().pause_for(duration);
     }
 
-    /// Takes whatever is available above `remaining`, as an upstream's remaining-quota header
-    /// asks. It does nothing on a leaky bucket, which has no stock of permits.
+    /// Lowers the available permits to `remaining`, for example to match an upstream's quota
+    /// header. It never adds permits, and does nothing on a leaky bucket, which keeps no stock.
     pub fn lower_to(&self, remaining: u64) {
         self.handle().lower_to(remaining);
     }
@@ -269,8 +271,9 @@ impl Limiter {
     /// Waits until `cost` permits are there, and takes them. Callers are served in order of
     /// their first poll whatever their costs, and nothing overtakes them.
     ///
-    /// Dropping the future costs nothing and lets those behind it move up. One that is kept but
-    /// no longer polled is passed over when its turn comes, and is first again at its next poll.
+    /// Dropping the future costs nothing and lets those behind it move up. If the future is kept
+    /// but not polled when its turn comes, the callers behind it go ahead. It goes back to the
+    /// front of the queue when it is polled again.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
@@ -313,8 +316,8 @@ impl Limiter {
 
     /// Waits for any `cost`, even one above the burst, by taking it in parts that the policy allows.
     ///
-    /// Each part queues anew, so other callers get their turns in between. If the future is
-    /// dropped, the parts that it has taken stay taken.
+    /// Each part joins the back of the queue, so other callers get their turns in between. If the
+    /// future is dropped, the parts that it has taken stay taken.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread", start_paused = true)]

@@ -22,8 +22,8 @@ const MAX_PER_SECOND: u64 = 100_000_000_000;
 const MAX_BUCKET: u64 = 1_000_000_000_000_000;
 const MAX_REFILL: Nanos = Nanos::YEAR.times(10);
 const MAX_SLICES: u64 = 1000;
-/// What fits the word beside a time: one count, or the sliding window's two. An aligned window's
-/// time is only the window's number, which leaves more.
+/// The largest amounts that fit in the state word beside a time. The sliding window stores two
+/// counts, so it holds less. An aligned window's time is only the window's number, so it holds more.
 const MAX_ALIGNED: u64 = (1 << 42) - 1;
 const MAX_ONE_COUNT: u64 = (1 << 32) - 1;
 const MAX_TWO_COUNTS: u64 = (1 << 20) - 1;
@@ -41,13 +41,16 @@ const MAX_TWO_COUNTS: u64 = (1 << 20) - 1;
 ///
 /// # Text form
 ///
-/// `[ALGORITHM] AMOUNT/PERIOD [OPTION NUMBER]`, or `unlimited`, or `blocked`. The algorithm is
-/// named like its constructor, and is `token_bucket` if left out. `burst` defaults to the amount,
-/// `capacity` to a queue that callers do not overflow in ordinary use, and
-/// `slices` to 10, or fewer where that keeps them 1 ms long. A calendar window's option is
-/// `zone NAME`.
+/// A policy is written `[ALGORITHM] AMOUNT/PERIOD [OPTION NUMBER]`, or `unlimited`, or `blocked`.
 ///
-/// A bucket's amount may be a fraction: `2.5/min` is `5/2min`, with a burst of 3.
+/// - The algorithm is named like its constructor, and is `token_bucket` if left out. So `15/min`
+///   can admit 29 calls in its first minute. For a hard cap, write `sliding_log 15/min`.
+/// - `burst` defaults to the amount.
+/// - `capacity` defaults to a long queue: 100,000 permits at `100/s`, 86,400 at `1/s` and 100 at
+///   `1/h`. It is always at least a minute's worth.
+/// - `slices` defaults to 10, or fewer if slices would be shorter than 1 ms.
+/// - A calendar window's option is `zone NAME`, and defaults to UTC.
+/// - A bucket's amount may be a fraction: `2.5/min` is `5/2min`, with a burst of 3.
 ///
 /// # Errors
 ///
@@ -108,8 +111,8 @@ impl Policy {
         Self(Kind::FixedWindow(rate)).check_window(rate)
     }
 
-    /// A fixed window that starts at multiples of the period: by default UTC minutes, hours and
-    /// days.
+    /// A fixed window that starts at multiples of the period. On the default clock, those are UTC
+    /// minutes, hours and days.
     ///
     /// Up to 2⁴² − 1 permits a period.
     pub fn aligned_window(rate: Rate) -> Result<Self, Error> {
@@ -136,8 +139,8 @@ impl Policy {
         Self(Kind::CalendarWindow { amount, calendar }).check_window(rate)
     }
 
-    /// Counts the current window in full, and the previous one by the share of it that is less
-    /// than a period ago.
+    /// Counts the current window in full, and lets the previous one fade out. A quarter of the way
+    /// into a window, 75% of the previous one's permits still count.
     ///
     /// Up to 2²⁰ − 1 permits a period.
     pub fn sliding_window(rate: Rate) -> Result<Self, Error> {
@@ -210,7 +213,7 @@ impl Policy {
         }
     }
 
-    /// No span of this length ever has more permits admitted in it.
+    /// An upper bound on the permits that the policy admits in any span of this length.
     ///
     /// ```
     /// use std::time::Duration;
@@ -269,7 +272,8 @@ impl Policy {
         }
     }
 
-    /// Whether a limit whose last policy with a rate was this one can take `next`.
+    /// Whether a limit can change from this policy to `next`. Call it on the limit's latest
+    /// policy other than `blocked` and `unlimited`.
     #[inline]
     pub(crate) fn may_change_to(self, next: Self) -> bool {
         self.rate().is_none()

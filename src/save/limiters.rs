@@ -43,15 +43,15 @@ impl Limiter {
             .write(writer)
     }
 
-    /// Takes up what [`save`](Self::save) wrote, less what has come back since.
+    /// Loads what [`save`](Self::save) wrote. Permits come back for the time since the save.
     ///
     /// The limiter keeps its policy, and usage carries over as in [`set_policy`](Self::set_policy).
     /// If it has been used already, the stricter of the two states holds.
     ///
     /// # Errors
     ///
-    /// If the reader fails, or the state is damaged, from a later version, a keyed limiter's, or
-    /// under another algorithm. The limiter is then as it was.
+    /// If the reader fails, or the file is damaged or from a later version. Also if it was saved by
+    /// a keyed limiter or under another algorithm. The limiter is then as it was.
     pub fn restore(&self, reader: impl Read) -> Result<(), Error> {
         let body = Body::read(reader)?;
         if body.keying.is_some() {
@@ -99,7 +99,7 @@ impl<K: ?Sized, S: BuildHasher + 'static> KeyedLimiter<K, S> {
         self.save_sampled(writer, &K::sample())
     }
 
-    /// As [`Limiter::restore`], for each key, whatever the capacity that saved them.
+    /// As [`Limiter::restore`], for each key. The capacity need not be the same as at the save.
     ///
     /// The default hasher takes on the saved seed, so call this before sharing the limiter.
     ///

@@ -1,4 +1,4 @@
-//! Carries a limiter's state across a restart. `docs/saving.md` has the format.
+//! Carries a limiter's state across a restart. `docs/design.md` has the format.
 
 mod format;
 mod limiters;

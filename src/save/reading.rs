@@ -161,7 +161,7 @@ impl<'a> Reading<'a> {
         })
     }
 
-    /// A key that has no slot is given none: it finds its hold when it comes.
+    /// A paused key that has no slot is not given one. Its next call finds the pause by its key.
     fn pause(&self, place: Place<'_>, key: u64, pause: &Pause) {
         let (shared, until) = (self.shared, self.reading(pause.until).max(Nanos(1)));
         if self.reading(pause.forget_at) <= self.now {

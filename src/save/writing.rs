@@ -8,7 +8,7 @@ use crate::engine::{Cell, Config, Shared, Step};
 use crate::policy::Policy;
 use crate::time::Nanos;
 
-/// How often a log's copy may be spoilt by a decision before the log is sealed for it.
+/// How many times to try copying a log that other threads keep changing, before sealing it.
 const TRIES_UNSEALED: u32 = 4;
 
 pub(super) struct Writing<'a> {

@@ -77,7 +77,8 @@ impl<T> ThrottledIo<T> {
     }
 
     /// The reader or writer itself, and the bytes that were read from it and not yet handed over.
-    /// There are none unless a read was given up, or a policy was lowered, while it waited.
+    /// There are such bytes only if a read was waiting for permits when it was cancelled, or when
+    /// its policy was lowered.
     pub fn into_parts(self) -> (T, Vec<u8>) {
         (self.inner, self.unpaid)
     }

@@ -95,7 +95,7 @@ impl Throttle {
     /// `policy` is called whenever permits are needed, and twice a second during a wait, so a
     /// running transfer follows a change of plan. For a plan that is fixed, pass `move || plan`.
     ///
-    /// While it gives a policy of another algorithm than the limiter's, reads and writes fail with
+    /// If it returns a policy whose algorithm is not the limiter's, reads and writes fail with
     /// [`InvalidInput`](std::io::ErrorKind::InvalidInput), and a stream waits as under `blocked`.
     pub fn key_with_policy<K, S, Q>(
         limiter: Arc<KeyedLimiter<K, S>>,
@@ -111,7 +111,8 @@ impl Throttle {
         Self(smallvec![Limit::Key(limiter, key, Some(Arc::new(policy)))])
     }
 
-    /// These limits and those of `other`. A limit that both name is paid once, as `other` has it.
+    /// Adds the limits of `other`. A limit that both name is paid once, under the policy that
+    /// `other` gives it.
     #[must_use]
     pub fn and(mut self, other: impl Into<Self>) -> Self {
         for limit in other.into().0 {

@@ -23,11 +23,12 @@ const WHILE_REFUSED: Nanos = Nanos::MILLISECOND.times(100);
 const WHILE_ON_OWN_POLICY: Nanos = Nanos::MILLISECOND.times(500);
 /// For this long, the calls of one turn count as one call to a leaky bucket.
 const ONE_CALL: Nanos = Nanos::MILLISECOND.times(5);
-/// Transfers that share a window take at least half its period to spend it, or half of this.
+/// Transfers that share a window spread its permits over half its period, or over half of this if
+/// that is shorter.
 const LONGEST_SPREAD: Nanos = Nanos::MILLISECOND.times(1000);
 /// How much lateness of a timer the pace on a shared window makes up for.
 const TIMER_SLACK: Nanos = Nanos::MILLISECOND.times(2);
-/// At a busy limit, no turn is longer than this many of its own.
+/// At a busy limit, a transfer's turn is at most this many times that limit's own turn.
 const QUANTA_IN_LONGEST_TURN: u64 = 20;
 
 pub(super) struct Pacer {
@@ -38,7 +39,7 @@ pub(super) struct Pacer {
     largest_turn: u64,
 }
 
-/// A transfer's standing among those that it shares with. Times are by the first limit's clock.
+/// A transfer's place among those that share its limits. Times are by the first limit's clock.
 #[derive(Default)]
 struct Line {
     /// Holds the ticket, from the wait for a turn until the end of that turn.
