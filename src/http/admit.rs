@@ -113,6 +113,10 @@ impl Taken<'_> {
     /// Takes every charge: the local rates together, then those on Redis together, and last the
     /// places in flight, so that none is held through a wait for a rate.
     ///
+    /// A request that asks Redis and does not wait only looks at the local rates first, and takes
+    /// them last. Otherwise a flood that Redis refuses would hold other clients' local permits for
+    /// each round trip.
+    ///
     /// With no wait and no limit on Redis, the future is ready at its first poll.
     async fn take(&mut self, max_wait: Duration) -> Result<(), Refused> {
         let (settings, charges) = (self.settings, self.charges);
@@ -131,11 +135,25 @@ impl Taken<'_> {
                 local.push(handle.charge(charge.cost));
             }
         }
-        let outcome = match start {
-            None => all(&local[..]).try_acquire(),
-            Some(_) => all(local.to_vec()).acquire_within(max_wait).await,
-        };
-        self.add(&indices, outcome)?;
+        let takes_local_last =
+            settings.has_redis && start.is_none() && indices.len() < charges.len();
+        if takes_local_last {
+            let refusals = indices.iter().filter_map(|&index| {
+                let (gate, charge) = gate(index);
+                let denied = gate
+                    .handle(&charge.key, charge.policy())?
+                    .peek(charge.cost)
+                    .err()?;
+                Some(Refused { index, denied })
+            });
+            refusals.reduce(Refused::longer).map_or(Ok(()), Err)?;
+        } else {
+            let outcome = match start {
+                None => all(&local[..]).try_acquire(),
+                Some(_) => all(local.to_vec()).acquire_within(max_wait).await,
+            };
+            self.add(&indices, outcome)?;
+        }
         if indices.len() == charges.len() {
             return Ok(());
         }
@@ -162,6 +180,9 @@ impl Taken<'_> {
                 self.places
                     .push(place.map_err(|denied| Refused { index, denied })?);
             }
+        }
+        if takes_local_last {
+            self.add(&indices, all(&local[..]).try_acquire())?;
         }
         Ok(())
     }

@@ -36,6 +36,7 @@ macro_rules! every_scenario {
         $test!(rates::a_login_counts_if_it_fails_or_is_abandoned);
         $test!(rates::a_request_that_one_limit_refuses_is_charged_on_none);
         $test!(rates::a_crowd_is_charged_only_for_those_admitted);
+        $test!(rates::a_refused_flood_takes_nothing_from_other_customers);
         $test!(rates::a_request_dropped_before_it_is_admitted_is_charged_on_none);
         $test!(rates::a_waiting_or_refused_request_holds_no_inner_capacity);
         $test!(in_flight::a_crowd_gets_each_customers_places_and_no_more);

@@ -303,6 +303,23 @@ pub async fn a_crowd_is_charged_only_for_those_admitted(store: &Store) {
     limits.assert_room_for_the_rest().await;
 }
 
+pub async fn a_refused_flood_takes_nothing_from_other_customers(store: &Store) {
+    let layer = || RateLimitLayer::global(policy("token_bucket 2/day"));
+    let calls = Limit::in_flight(store.places("calls", 1), customer);
+    for app in [
+        hello().layer(layer().and(store.limit("rate", "1/min"))),
+        hello().layer(layer().and(calls)),
+    ] {
+        let _in_flight = send(&app, from("eve")).await;
+        let names = ["eve"; 20].into_iter().chain(["ada"]);
+        let responses = futures::future::join_all(names.map(|name| send(&app, from(name)))).await;
+        assert_eq!(
+            (count(&responses, 429), refuser(&responses[20])),
+            (20, None)
+        );
+    }
+}
+
 pub async fn a_request_dropped_before_it_is_admitted_is_charged_on_none(store: &Store) {
     let limits = EveryKind::new(store, Mode::Delay(DAY * 2));
     let _in_flight = send(&limits.app, from("ada")).await;
