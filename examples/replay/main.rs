@@ -3,7 +3,10 @@
 //!     cargo run --release --example replay -- examples/replay/boundary.csv \
 //!         "fixed_window 100/s" "sliding_log 100/s" --plot boundary.svg
 
+mod number;
 mod plot;
+mod table;
+mod time;
 mod trace;
 
 use std::collections::HashMap;

@@ -3,21 +3,21 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use csv::{ReaderBuilder, StringRecord, Trim};
-use jiff::{SignedDuration, Timestamp, civil, tz};
+use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
 
-/// How far down the header may be, under a title or notes.
-const HEADER_WITHIN: usize = 20;
+use crate::number::parse_cost;
+use crate::table::Table;
+use crate::time::{Times, Unit};
 
 #[derive(clap::Args)]
 pub struct Columns {
     /// The column of times: ISO 8601, such as 2026-03-01 12:00:00.25, or numbers
     #[arg(long, value_name = "COLUMN", default_value = "timestamp")]
     time: String,
-    /// What the times count, if they are numbers
-    #[arg(long, default_value = "s", value_parser = ["s", "ms", "us", "ns"])]
-    unit: String,
+    /// What the times count, if they are numbers [default: s, unless they could be dates]
+    #[arg(long)]
+    unit: Option<Unit>,
     /// The column of costs [default: each request costs 1]
     #[arg(long, value_name = "COLUMN")]
     cost: Option<String>,
@@ -37,55 +37,27 @@ pub struct Request {
 
 /// Returns at least one request, in order of time.
 pub fn read(bytes: &[u8], columns: &Columns) -> Result<Vec<Request>> {
-    let text = str::from_utf8(bytes).map_err(|error| {
-        let line = line_at(bytes, error.valid_up_to());
-        anyhow!("line {line} is not UTF-8; save the file as \"CSV UTF-8\"")
+    let table = Table::new(bytes, &columns.time)?;
+    let column = |name: &Option<String>| name.as_ref().map(|name| table.column(name)).transpose();
+    let time = table.column(&columns.time)?;
+    let (cost, key) = (column(&columns.cost)?, column(&columns.key)?);
+    let last_read = cost.max(key).unwrap_or(0).max(time);
+    let (mut requests, mut keys, mut times) =
+        (Vec::new(), HashMap::new(), Times::new(columns.unit));
+    table.for_each_row(last_read, |row| {
+        let time = times.read(&row[time])?;
+        let cost = cost.map_or(Ok(1), |cost| parse_cost(&row[cost]))?;
+        let name = key.map(|key| &row[key]);
+        ensure!(
+            name != Some(""),
+            "the key is empty; fill it in, or remove the row"
+        );
+        let next = keys.len();
+        let key = *keys.entry(name.map(str::to_owned)).or_insert(next);
+        requests.push((time, cost, key));
+        Ok(())
     })?;
-    let (header, rows) = find_header(text, &columns.time)?;
-    let column = |name: &String| {
-        let mut matches = (0..header.len()).filter(|&index| same_name(&header[index], name));
-        match (matches.next(), matches.next()) {
-            (Some(index), None) => Ok(index),
-            (None, _) => bail!(
-                "no column is named {name:?}; the header has {:?}",
-                Vec::from_iter(&header)
-            ),
-            _ => bail!("two columns are named {name:?}; rename one"),
-        }
-    };
-    let (time, cost) = (
-        column(&columns.time)?,
-        columns.cost.as_ref().map(column).transpose()?,
-    );
-    let key = columns.key.as_ref().map(column).transpose()?;
-    let (mut requests, mut keys) = (Vec::new(), HashMap::new());
-    for row in rows {
-        let row = row?;
-        if row.iter().all(str::is_empty) {
-            continue;
-        }
-        let mut parse = || {
-            let stray = row.iter().skip(header.len()).any(|field| !field.is_empty());
-            ensure!(
-                !stray,
-                "it has more fields than the header; quote any that hold the separator"
-            );
-            let field = |index| {
-                row.get(index)
-                    .with_context(|| format!("{:?} is missing", &header[index]))
-            };
-            let cost = cost.map_or(Ok(1), |cost| parse_cost(field(cost)?))?;
-            let name = key.map(field).transpose()?;
-            ensure!(
-                name != Some(""),
-                "the key is empty; fill it in, or remove the row"
-            );
-            let next = keys.len();
-            let key = *keys.entry(name.map(str::to_owned)).or_insert(next);
-            Ok((parse_time(field(time)?, &columns.unit)?, cost, key))
-        };
-        requests.push(parse().with_context(|| format!("line {}", line_of(&row, text)))?);
-    }
+    times.finish()?;
     requests.sort_by_key(|&(time, ..)| time);
     let &(zero, ..) = requests
         .first()
@@ -101,102 +73,12 @@ pub fn read(bytes: &[u8], columns: &Columns) -> Result<Vec<Request>> {
     requests.into_iter().map(request).collect()
 }
 
-fn line_at(bytes: &[u8], offset: usize) -> usize {
-    1 + bytes[..offset]
-        .iter()
-        .filter(|&&byte| byte == b'\n')
-        .count()
-}
-
-/// csv's own position lies before any blank lines, and before the `\n` of a `\r\n`.
-fn line_of(row: &StringRecord, text: &str) -> usize {
-    let before = row
-        .position()
-        .map_or(0, |position| position.byte() as usize);
-    let start = text.len() - text[before..].trim_start_matches(['\r', '\n']).len();
-    line_at(text.as_bytes(), start)
-}
-
-fn same_name(field: &str, name: &str) -> bool {
-    field.to_lowercase() == name.trim().to_lowercase()
-}
-
-/// The header is the first row to name the time column, and the separator is what makes it so.
-fn find_header<'a>(
-    text: &'a str,
-    time: &str,
-) -> Result<(
-    StringRecord,
-    impl Iterator<Item = csv::Result<StringRecord>> + use<'a>,
-)> {
-    for separator in *b",;\t|" {
-        let mut reader = ReaderBuilder::new();
-        reader
-            .delimiter(separator)
-            .has_headers(false)
-            .flexible(true)
-            .trim(Trim::All);
-        let mut rows = reader.from_reader(text.as_bytes()).into_records();
-        let names_time = |row: &StringRecord| row.iter().any(|field| same_name(field, time));
-        if let Some(header) = rows.by_ref().take(HEADER_WITHIN).flatten().find(names_time) {
-            return Ok((header, rows));
-        }
-    }
-    let first: String = text
-        .lines()
-        .next()
-        .unwrap_or_default()
-        .chars()
-        .take(200)
-        .collect();
-    bail!(
-        "no column is named {time:?}; name the time column with --time. The first line is {first:?}"
-    )
-}
-
-/// Other numbers keep their digits, which may be more than a float holds.
-fn without_exponent(field: &str) -> String {
-    match field.parse::<f64>() {
-        Ok(number) if field.contains(['e', 'E']) => number.to_string(),
-        _ => field.to_owned(),
-    }
-}
-
-fn parse_time(field: &str, unit: &str) -> Result<Timestamp> {
-    if field.parse::<f64>().is_ok() {
-        let since = format!("{}{unit}", without_exponent(field))
-            .parse::<SignedDuration>()
-            .ok();
-        let plausible = since.filter(|since| since.as_secs().abs() < 10_000_000_000);
-        let since = plausible.with_context(|| {
-            format!("{field} is not a number of `{unit}` within 300 years; if the times are finer, pass --unit")
-        })?;
-        return Ok(Timestamp::from_duration(since)?);
-    }
-    let utc = |time: civil::DateTime| tz::Offset::UTC.to_timestamp(time);
-    let time = field
-        .parse()
-        .or_else(|_| field.trim_end_matches(" UTC").parse().and_then(utc));
-    time.map_err(|_| anyhow!("cannot read {field:?} as a time; write ISO 8601, such as 2026-03-01 12:00:00.25, or a number such as 12.25"))
-}
-
-fn parse_cost(field: &str) -> Result<u64> {
-    // Spreadsheets add `.0` and `.00`. `.000` could be thousands.
-    let whole = field
-        .strip_suffix(".0")
-        .or(field.strip_suffix(".00"))
-        .unwrap_or(field);
-    without_exponent(whole).parse().map_err(|_| {
-        anyhow!("cannot read {field:?} as a cost; write a whole number with no separators")
-    })
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     fn read_text(text: &str) -> Result<Vec<Request>> {
-        let (time, unit, cost) = ("time".into(), "s".into(), Some("cost".into()));
+        let (time, unit, cost) = ("time".into(), None, Some("cost".into()));
         read(
             text.as_bytes(),
             &Columns {
@@ -217,11 +99,19 @@ mod tests {
         };
         for text in [
             "time,cost\n10,1\n11.25,2\n",
+            "time,cost\n40178,1\n40179.25,2\n",
+            "time,cost\n1.7e9,1\n1700000001.25,2\n",
             "time,cost\n1E+01,1\n1.125e1,2.0E+00\n",
             "\u{feff}Time ; COST\r\n10 ; 1.0\r\n\r\n;\r\n\"11.25\";2;\r\n",
             "Traffic for March\n\ncost\ttime\n2\t1700000001.25\n1\t1700000000\n",
             "time,cost\n2026-03-01 23:59:59,1\n2026-03-02 00:00:00.2500000 UTC,2",
             "time,cost\n2026-03-01T12:00:00Z,1\n2026-03-01T13:00:01.25+01:00,2",
+            "time,cost\r0.30000000000000004,1\r1.55,2\r",
+            "time,cost,note\n10,1,,\n11.25,2,late,\n",
+            "time,cost,\n10,1\n11.25,2,\n",
+            "time,note,cost\n10,a 5\" disk,1\n11.25,\"say \"\"a, b\"\"\" ,2\n",
+            "time,cost,note\n10,1,\"steps:\n1, 2\nand so on\"\n11.25,2,\"\"\n",
+            "note,time,cost\r\n\"two\r\nlines\",10,1\r\n,11.25,2\r\n",
         ] {
             assert_eq!(
                 read_text(text).unwrap(),
@@ -254,9 +144,74 @@ mod tests {
             ("time,price\n1,1", "no column is named \"cost\""),
             ("time,cost,cost\n1,1,1", "two columns"),
             ("", "--time"),
+            ("time,cost\n46082.5,1\n46083,1", "--unit days or --unit s"),
+            ("time,cost\r1,1\r\rsoon,1", "line 4: cannot read"),
+            ("time,cost,size\n1,1,9\n2,9", "line 3: \"size\" is missing"),
+            ("time,cost,note\n1,1,\n2,1,000,", "line 3: it has 4 fields"),
+            ("time,cost,note\n1,1,000,\n2,1,", "line 3: it has 3 fields"),
+            ("time,cost,\n1,1,\n2,1,000,", "line 3: it has 4 fields"),
+            ("time,cost\n\"1\"5,1", "line 2: a field starts with a quote"),
+            (
+                "time,cost,\"note\n1,1,a\"\n2,1,b",
+                "line 1: a quoted field runs on",
+            ),
+            ("1,1\ntime,cost\n2,1", "line 1: it looks like a request"),
+            (
+                "time,cost\n20260301,1\n20260302,1",
+                "line 2: 20260301 could be the date",
+            ),
+            (
+                "time,cost\n2026-03-01,1\n12,1",
+                "line 3: \"12\" follows \"2026-03-01\"",
+            ),
+            (
+                "time,cost\n2026-03-01 12:00+01,1\n2026-03-01 12:01,1",
+                "an offset, or none",
+            ),
+            ("time,cost\n1.70E+09,1\n1.70E+09,1", "rounded like 1.70E+09"),
         ] {
             let message = format!("{:#}", read_text(text).unwrap_err());
             assert!(message.contains(expected), "{text:?}: {message}");
+        }
+    }
+
+    #[test]
+    fn an_unclosed_quote_in_an_unused_column_is_refused_with_its_line() {
+        // Whatever a later row holds, it must not pass for the end of the field.
+        for later in ["plain", "\"", "\"open", "shut\"", "\"quoted\"", "\"\""] {
+            for stray in [0, 1, 98, 99] {
+                let note = |row| match row {
+                    _ if row == stray => "\"oops",
+                    99 => later,
+                    _ => "plain",
+                };
+                let rows =
+                    String::from_iter((0..100).map(|row| format!("{row},1,{}\n", note(row))));
+                let error = read_text(&format!("time,cost,note\n{rows}")).unwrap_err();
+                assert_eq!(error.to_string(), format!("line {}", stray + 2), "{later}");
+                assert!(
+                    error.root_cause().to_string().contains("quote"),
+                    "{error:#}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn stray_quotes_anywhere_give_an_error_or_the_same_requests() {
+        let clean = "a,time,b,cost,c\nx,10,x,1,x\nx,11,,22,x\n,12,x,3,\nx,13,x,4,x\n";
+        let expected = read_text(clean).unwrap();
+        for second in 0..=clean.len() {
+            for first in 0..=second {
+                let mut text = clean.to_owned();
+                text.insert(second, '"');
+                if first < second {
+                    text.insert(first, '"');
+                }
+                if let Ok(requests) = read_text(&text) {
+                    assert_eq!(requests, expected, "{text:?}");
+                }
+            }
         }
     }
 }
