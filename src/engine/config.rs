@@ -221,7 +221,7 @@ impl Configs {
 
     /// The current default config, if it is one of those that are kept.
     #[inline(always)]
-    fn kept(&self) -> Option<&Arc<Config>> {
+    pub(super) fn kept(&self) -> Option<&Arc<Config>> {
         match self.changes.load(Acquire) {
             0 => Some(&self.first),
             number if number < KEPT.0 as u64 => self.later.get(number as usize)?.get(),

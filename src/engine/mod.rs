@@ -22,7 +22,7 @@ pub(crate) use cell::Cell;
 pub(crate) use config::{Change, Config};
 pub(crate) use holds::Hold;
 pub(crate) use lateness::CATCH_UP;
-pub(crate) use plain::Miss;
+pub(crate) use plain::{Miss, Prepared};
 pub(crate) use queues::{Entry, Ticket};
 pub(crate) use shared::Shared;
 pub(crate) use snapshot::{Initial, Snapshot, Step};

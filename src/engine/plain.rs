@@ -47,7 +47,48 @@ struct Judgement {
     verdict: (Verdict, Remaining),
 }
 
-impl Cell<'_> {
+/// A booking that has been worked out, and is made only if the word has not changed since.
+#[derive(Clone, Copy)]
+pub(crate) struct Prepared<'a> {
+    word: Word<'a>,
+    seen: Packed,
+    next: Packed,
+}
+
+impl Prepared<'_> {
+    /// Tells whether the permits were taken.
+    #[inline]
+    pub fn commit(self) -> bool {
+        self.word.compare_and_swap(self.seen, self.next).is_ok()
+    }
+}
+
+impl<'a> Cell<'a> {
+    /// Works out taking `cost` now from a state that is in the cell's own word, under the default
+    /// policy, and fills in `grant`. It may pass by `reading`, an earlier one of the limit's clock.
+    #[inline(always)]
+    pub fn prepare(
+        self,
+        cost: u64,
+        reading: Option<Nanos>,
+        grant: &mut Grant,
+    ) -> Option<Prepared<'a>> {
+        let default = self.shared.configs.kept()?;
+        let call = Call::new(self, default, None, Request::now(cost), Intent::Take);
+        let seen = Some(self.word.load()).filter(|&seen| call.is_plain(seen))?;
+        let state = seen.state(call.mask);
+        dispatch!(&default.rule, algorithm => {
+            let reading = reading.filter(|_| algorithm.is_stricter_earlier(state));
+            let now = reading.unwrap_or_else(|| self.shared.clock.read());
+            let verdict = algorithm.decide(state, &NoHistory, now, call.request);
+            let Verdict::Book { update: Update::State(next), .. } = verdict.0 else {
+                return None;
+            };
+            *grant = call.answer(Judgement { state, now, verdict }).ok()?;
+            Some(Prepared { word: self.word, seen, next: Packed::new(next, call.mask) })
+        })
+    }
+
     /// Tries once, for a state that is in the cell's own word and under the default policy.
     #[inline(always)]
     pub fn try_in_word(

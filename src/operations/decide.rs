@@ -76,37 +76,7 @@ impl Handle<'_> {
             .into()
     }
 
-    /// As [`Self::try_acquire`], with the grant written in place, which is quicker than moving it.
-    /// It may pass by `reading`, an earlier one of the limit's own clock.
-    #[inline(never)]
-    pub(super) fn take_into(
-        &self,
-        cost: u64,
-        reading: Option<Nanos>,
-        grant: &mut Grant,
-    ) -> Result<(), Denied> {
-        let otherwise = || {
-            by_fields(decide_any(
-                self.place,
-                self.policy.as_ref(),
-                Request::now(cost),
-                Intent::Take,
-            ))
-        };
-        *grant = match self
-            .place
-            .cell()
-            .filter(|cell| self.policy.is_none() && !cell.word.load().is_sealed())
-        {
-            Some(cell) => {
-                cell.retry_in_word(reading, Request::now(cost), Intent::Take, otherwise)?
-            }
-            None => self.try_acquire_slowly(cost)?,
-        };
-        Ok(())
-    }
-
-    /// Keeps a second copy of the fast path out of [`Self::take_into`].
+    /// As [`Self::try_acquire`], for a caller that should not get its own copy of the fast path.
     #[inline(never)]
     pub(crate) fn try_acquire_slowly(&self, cost: u64) -> Decision {
         self.try_acquire(cost)

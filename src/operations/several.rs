@@ -1,16 +1,18 @@
 //! Several limits, all or nothing.
 
-use std::cell::Cell;
 use std::collections::HashMap;
 use std::fmt;
 use std::time::Duration;
 
 use super::handle::Handle;
 use crate::algorithm::Remaining;
+use crate::clock::Clock;
 use crate::decision::{Denied, Grant};
+use crate::engine::Prepared;
 use crate::time::Nanos;
 
-/// Up to this many charges are compared in pairs to find those on the same limit.
+/// Up to this many charges are compared in pairs to find those on the same limit, and are worked
+/// out before any is taken.
 const FEW: usize = 8;
 
 /// A cost on one limit, from [`Limiter::charge`](crate::Limiter::charge),
@@ -147,42 +149,54 @@ pub(super) fn try_all(charges: &[Charge<'_>], grants: &mut [Grant]) -> Result<()
     }
 }
 
-fn try_each<'a>(charges: &[Charge<'a>], grants: &mut [Grant]) -> Result<(), Refused> {
-    // Reading the clock is most of a decision, so limits on the same clock share the last look's.
-    let last_look = Cell::new(None);
-    take_each(
-        charges,
-        grants,
-        #[inline(always)]
-        |charge| {
-            let decision = charge.handle.peek(charge.cost);
-            let reading = decision
-                .as_ref()
-                .ok()
-                .map(|grant| grant.receipt.decided)
-                .filter(|&time| time > Nanos::ZERO);
-            last_look.set(reading.map(|reading| (&charge.handle.shared().clock, reading)));
-            decision.err()
-        },
-        #[inline(always)]
-        |charge, grant| {
-            let look = last_look
-                .get()
-                .filter(|(clock, _)| clock.is_same_counter(&charge.handle.shared().clock));
-            charge
+fn try_each(charges: &[Charge<'_>], grants: &mut [Grant]) -> Result<(), Refused> {
+    let mut prepared = [None; FEW];
+    let is_prepared =
+        charges.len() <= FEW && prepare_each(charges, grants, &mut prepared).is_some();
+    if !is_prepared {
+        prepared = [None; FEW];
+        look_at_each(charges, |charge| charge.handle.peek(charge.cost).err())?;
+    }
+    take_in_turn(charges, grants, |index, grant| {
+        if !prepared
+            .get(index)
+            .is_some_and(|booking| booking.is_some_and(Prepared::commit))
+        {
+            *grant = charges[index]
                 .handle
-                .take_into(charge.cost, look.map(|(_, reading)| reading), grant)
-        },
-    )
+                .try_acquire_slowly(charges[index].cost)?;
+        }
+        Ok(())
+    })
 }
 
-/// As [`try_all`], for charges that are all on different limits.
+/// Works out every booking, unless one is refused or is not the usual decision.
 #[inline(always)]
-pub(super) fn take_each<'a>(
+fn prepare_each<'a>(
     charges: &[Charge<'a>],
     grants: &mut [Grant],
+    prepared: &mut [Option<Prepared<'a>>],
+) -> Option<()> {
+    // Reading the clock is most of a decision, so limits on the same clock share one reading.
+    let mut last = None::<(&Clock, Nanos)>;
+    for ((charge, grant), prepared) in charges.iter().zip(grants).zip(prepared) {
+        let cell = charge
+            .handle
+            .place
+            .cell()
+            .filter(|_| charge.handle.policy.is_none())?;
+        let reading = last.filter(|(clock, _)| clock.is_same_counter(&cell.shared.clock));
+        *prepared = Some(cell.prepare(charge.cost, reading.map(|(_, time)| time), grant)?);
+        last = Some((&cell.shared.clock, grant.receipt.decided));
+    }
+    Some(())
+}
+
+/// Finds the refusal with the longest wait, among charges that are all on different limits.
+#[inline(always)]
+pub(super) fn look_at_each<'a>(
+    charges: &[Charge<'a>],
     peek: impl Fn(&Charge<'a>) -> Option<Denied>,
-    take: impl Fn(&Charge<'a>, &mut Grant) -> Result<(), Denied>,
 ) -> Result<(), Refused> {
     // The first needs no look before it is charged, because its refusal leaves nothing to undo.
     let mut longest = None::<Refused>;
@@ -196,13 +210,23 @@ pub(super) fn take_each<'a>(
         let first = peek(&charges[0]).map(|denied| Refused { index: 0, denied });
         return Err(first.map_or(refused, |first| first.longer(refused)));
     }
+    Ok(())
+}
+
+/// Lets `take` fill in each charge's grant by its index, and refunds them all if one is refused.
+#[inline(always)]
+pub(super) fn take_in_turn(
+    charges: &[Charge<'_>],
+    grants: &mut [Grant],
+    take: impl Fn(usize, &mut Grant) -> Result<(), Denied>,
+) -> Result<(), Refused> {
     let mut taken = Taken {
         charges,
         grants,
         count: 0,
     };
-    for (index, charge) in charges.iter().enumerate() {
-        take(charge, &mut taken.grants[index]).map_err(|denied| Refused { index, denied })?;
+    for index in 0..charges.len() {
+        take(index, &mut taken.grants[index]).map_err(|denied| Refused { index, denied })?;
         taken.count += 1;
     }
     taken.count = 0;

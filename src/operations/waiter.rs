@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::handle::{Handle, Place};
 use super::held::{decide_held, resumed, time_behind, wait_for};
-use super::several::{Charge, Refused, Totals, take_each};
+use super::several::{Charge, Refused, Totals, look_at_each, take_in_turn};
 use crate::algorithm::{Remaining, Request};
 use crate::decision::{Decision, Denied, Grant, Intent, Reason};
 use crate::engine::{CATCH_UP, Entry, Hold, Snapshot, Step, Ticket};
@@ -175,14 +175,16 @@ impl Waiter {
             }
         }
         let peek = |charge: &Charge<'_>| charge.decide_at_head(late, Intent::Peek).err();
-        let take = |charge: &Charge<'_>, grant: &mut Grant| {
-            charge
+        let take = |index: usize, grant: &mut Grant| {
+            charges[index]
                 .decide_at_head(late, Intent::Take)
                 .map(|taken| *grant = taken)
         };
         // Read before the decision, so that the time that it is due by is never too late.
         let before = clock.read();
-        let Some(refused) = refusal.or_else(|| take_each(charges, grants, peek, take).err()) else {
+        let mut take_all =
+            || look_at_each(charges, peek).and_then(|()| take_in_turn(charges, grants, take));
+        let Some(refused) = refusal.or_else(|| take_all().err()) else {
             return Turn::Done(Ok(()));
         };
         match refused.retry_after().map(Nanos::from) {
