@@ -112,7 +112,8 @@ impl<R, M: BodyMode> RateLimitLayer<R, M> {
 
     /// Believes `header` from a proxy that connects through a Unix socket, and so has no address.
     /// It applies to every request that has no peer address, so use it only on a server that
-    /// listens on such a socket. A layer reads one header, the last that it was given.
+    /// listens on such a socket. If [`trusted_proxies`](Self::trusted_proxies) is called too, give
+    /// both the same `header`.
     pub fn trusted_unix_socket(mut self, header: ProxyHeader) -> Self {
         self.settings.clients.header = Some(header);
         self.settings.clients.trusts_unix_socket = true;

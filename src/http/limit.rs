@@ -188,13 +188,13 @@ impl Limit {
         })
     }
 
-    /// [`per_client`](Self::per_client), for a limit that all instances share.
+    /// The same as giving [`per_client`](Self::per_client) a limiter on Redis.
     #[cfg(feature = "redis")]
     pub fn per_client_on_redis(limiter: impl Into<Arc<RedisLimiter>>) -> Self {
         Self::per_client(limiter.into())
     }
 
-    /// [`per_key`](Self::per_key), for a limit that all instances share. A constant key makes it
+    /// The same as giving [`per_key`](Self::per_key) a limiter on Redis. A constant key makes it
     /// one global limit.
     #[cfg(feature = "redis")]
     pub fn per_key_on_redis(
@@ -272,8 +272,8 @@ impl Limit<WrapsBody> {
         Self::by_client("in_flight", gate, maker)
     }
 
-    /// Takes the most calls in flight from the request. `None` means the limiter's, and zero
-    /// refuses the request.
+    /// Lets each request say how many its key may have in flight, as its customer's plan does. `None`
+    /// means the limiter's own limit, and zero refuses the request.
     pub fn at_most(
         mut self,
         most: impl Fn(&Head<'_>) -> Option<u32> + Send + Sync + 'static,

@@ -22,7 +22,7 @@ use crate::sharded::ShardedLimiter;
 #[derive(Clone)]
 pub struct GlobalLimiter(pub(super) Gate);
 
-/// A rate limit for each `K`, here or on Redis. Make it from a [`Policy`], which gets room for
+/// A rate limiter with a limit for each `K`, which may be local or on Redis. Make it from a [`Policy`], which gets room for
 /// 100,000 keys, from a [`KeyedLimiter`] or a `RedisLimiter`, or from an `Arc` of either.
 ///
 /// Clones are the same limit, so keep one to look a key up or reset it.
@@ -40,7 +40,7 @@ pub struct GlobalLimiter(pub(super) Gate);
 /// ```
 pub struct Keyed<K: ?Sized>(pub(super) Gate, pub(super) KeyMaker<K>);
 
-/// A limit on each `K`'s calls in flight. Make it from a [`ConcurrencyLimiter`] or a
+/// A limiter of each `K`'s calls in flight, which may be local or on Redis. Make it from a [`ConcurrencyLimiter`] or a
 /// `RedisConcurrencyLimiter`, or from an `Arc` of either.
 pub struct InFlight<K: ?Sized>(pub(super) Gate, pub(super) KeyMaker<K>);
 

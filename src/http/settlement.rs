@@ -66,8 +66,8 @@ impl OpenCharge {
 pub struct Settlement(Vec<Arc<OpenCharge>>);
 
 impl Settlement {
-    /// Settles the charge on the limit with this name, as [`Limiter::settle`](crate::Limiter::settle)
-    /// does. It does not wait for Redis.
+    /// Corrects the charge on the limit with this name. A lower true cost is refunded, and a higher
+    /// one is charged even if that leaves the key in debt. It does not wait for Redis.
     ///
     /// Returns false if there was nothing to settle: no such limit charged this request, or it has
     /// been settled already.
