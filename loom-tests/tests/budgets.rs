@@ -112,6 +112,29 @@ fn only_a_bucket_takes_back_a_grant_from_before_a_reset() {
 }
 
 #[test]
+fn a_grant_taken_during_a_reset_is_refunded_only_if_it_came_after() {
+    for policy in counting(4).filter(|policy| !is_bucket(*policy)) {
+        let seen = explore(2, Some(3), move |spawner| {
+            let (limiter, _time) = limiter(policy);
+            limiter.try_acquire(1).unwrap();
+            let racer = limiter.clone();
+            let grants = spawner.run(move |index| match index {
+                0 => racer.try_acquire(2).ok(),
+                _ => {
+                    racer.reset();
+                    None
+                }
+            });
+            let left = limiter.take_up_to(4).unwrap().cost();
+            let grant = grants.into_iter().flatten().next().unwrap();
+            limiter.refund(grant);
+            (left, limiter.available())
+        });
+        assert_eq!(seen, BTreeSet::from([(2, 2), (4, 0)]), "{policy}");
+    }
+}
+
+#[test]
 fn the_loser_of_several_limits_is_charged_on_none() {
     for (wide, narrow) in counting(2).zip(counting(1)) {
         let seen = explore(2, Some(2), move |spawner| {

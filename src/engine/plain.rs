@@ -44,6 +44,8 @@ struct Call<'a> {
 struct Judgement {
     state: State,
     now: Nanos,
+    /// The refund epoch, read before the swap. Read after it, a reset could have come in between.
+    epoch: u32,
     verdict: (Verdict, Remaining),
 }
 
@@ -84,7 +86,8 @@ impl<'a> Cell<'a> {
             let Verdict::Book { update: Update::State(next), .. } = verdict.0 else {
                 return None;
             };
-            *grant = call.answer(Judgement { state, now, verdict }).ok()?;
+            let epoch = self.shared.refunds.epoch();
+            *grant = call.answer(Judgement { state, now, epoch, verdict }).ok()?;
             Some(Prepared { word: self.word, seen, next: Packed::new(next, call.mask) })
         })
     }
@@ -301,13 +304,14 @@ impl<'a> Call<'a> {
         Judgement {
             state,
             now,
+            epoch,
             verdict,
         }: Judgement,
     ) -> Decision {
         let receipt = self
             .cell
             .shared
-            .receipt(self.cell.key, self.config, state, now);
+            .receipt(self.cell.key, self.config, state, now, epoch);
         Grant::from_verdict(verdict, self.request.cost, self.intent, receipt)
     }
 
@@ -326,15 +330,16 @@ impl<'a> Call<'a> {
         }
         let state = seen.state(self.mask);
         let now = self.cell.shared.clock.read();
+        let epoch = self.cell.shared.refunds.epoch();
         dispatch!(&self.config.rule, algorithm => {
             let verdict = algorithm.decide(state, history, now, self.request);
             let miss = match self.next(algorithm, seen, verdict.0) {
                 _ if matches!(verdict.0, Verdict::Wait(wait) if self.config.may_be_skew(wait)) => Miss::Stale,
                 Next::Swap(next, _) => match self.word().compare_and_swap(seen, next) {
-                    Ok(()) => return self.answer(Judgement { state, now, verdict }),
+                    Ok(()) => return self.answer(Judgement { state, now, epoch, verdict }),
                     Err(_) => Miss::Lost(now),
                 },
-                Next::Return(true) => return self.answer(Judgement { state, now, verdict }),
+                Next::Return(true) => return self.answer(Judgement { state, now, epoch, verdict }),
                 Next::Return(false) => Miss::Declined,
                 Next::Reload => Miss::Stale,
             };
@@ -352,6 +357,7 @@ impl<'a> Call<'a> {
         let mut last = Judgement {
             state: State::FRESH,
             now: Nanos::ZERO,
+            epoch: 0,
             verdict: (Verdict::Free, Remaining::NONE),
         };
         let mut doubted = None;
@@ -364,7 +370,8 @@ impl<'a> Call<'a> {
                 // After a lost race, reading the clock again would give the winner time to win again.
                 let old_reading = last_reading.take().filter(|_| algorithm.is_stricter_earlier(state));
                 let now = old_reading.unwrap_or_else(|| self.cell.shared.clock.read());
-                last = Judgement { state, now, verdict: algorithm.decide(state, history, now, self.request) };
+                let epoch = self.cell.shared.refunds.epoch();
+                last = Judgement { state, now, epoch, verdict: algorithm.decide(state, history, now, self.request) };
                 match last.verdict.0 {
                     Verdict::Book { delay: Nanos::ZERO, .. } => last_reading = Some(now),
                     // An old reading may admit, but only a fresh one may delay or refuse.

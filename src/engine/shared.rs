@@ -66,12 +66,19 @@ impl Shared {
 
     /// For a booking on `before`, which is a state of `key` under `config`.
     #[inline]
-    pub(super) fn receipt(&self, key: u64, config: &Config, before: State, now: Nanos) -> Receipt {
+    pub(super) fn receipt(
+        &self,
+        key: u64,
+        config: &Config,
+        before: State,
+        now: Nanos,
+        epoch: u32,
+    ) -> Receipt {
         Receipt {
             owner: self.id ^ key,
             decided: now,
             before,
-            stamp: Receipt::stamp(self.refunds.epoch(), config.layout),
+            stamp: Receipt::stamp(epoch, config.layout),
         }
     }
 

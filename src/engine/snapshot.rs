@@ -221,9 +221,13 @@ impl<'a> Snapshot<'a> {
             Intent::Take => self.book(judged.0, request.cost),
             Intent::Peek => Step::Return(()),
         };
-        let receipt = self
-            .shared
-            .receipt(self.key, self.config, self.state, self.now);
+        let receipt = self.shared.receipt(
+            self.key,
+            self.config,
+            self.state,
+            self.now,
+            self.shared.refunds.epoch(),
+        );
         step.map(|()| Grant::from_verdict(judged, request.cost, intent, receipt))
     }
 

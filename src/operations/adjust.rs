@@ -54,13 +54,16 @@ impl Handle<'_> {
             Nanos::ZERO => Step::Return(None),
             busy_for => snapshot.edit(|usage| {
                 *usage = Usage::default();
-                Some((snapshot.now, busy_for, snapshot.rule().is_bucket()))
+                // A bucket takes earlier grants back after a reset too. For the others, the epoch
+                // rises between the word's load and its swap, and a grant reads it between its
+                // own. So exactly the grants that are booked after the reset have the new one.
+                let epoch = (!snapshot.rule().is_bucket()).then(|| shared.refunds.advance_epoch());
+                Some((snapshot.now, busy_for, epoch))
             }),
         });
-        if let Some((now, busy_for, is_bucket)) = emptied {
+        if let Some((now, busy_for, epoch)) = emptied {
             let record = records.keep(key, now, now + busy_for);
-            // A bucket takes earlier grants back after a reset too.
-            record.reset = (!is_bucket).then(|| shared.refunds.advance_epoch());
+            record.reset = epoch;
             record.open.clear();
         }
         let mut queues = lock(&shared.queues);
