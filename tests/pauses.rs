@@ -9,8 +9,8 @@ use support::cases::answer;
 use support::limits::{Limit, each_way, every_limit};
 use support::model::Shape;
 use support::policies::{in_exact_range, pause, up_to};
-use support::{DAY, MS, SECOND, limiter, policy};
-use tickgate::{KeyedLimiter, ManualClock};
+use support::{DAY, MS, NANO, SECOND, limiter, policy};
+use tickgate::{Clock, KeyedLimiter, Limiter, ManualClock, Reason};
 
 #[test]
 fn a_token_bucket_resumes_with_one_call_of_any_cost_and_then_goes_at_its_rate() {
@@ -159,4 +159,29 @@ fn a_refund_frees_no_reservation_that_was_booked_for_the_end_of_a_pause() {
     limiter.reserve(1, SECOND * 60).unwrap();
     limiter.refund(early);
     assert_eq!(limiter.reserve(1, SECOND * 60).unwrap().delay(), SECOND * 6);
+}
+
+#[test]
+fn a_cost_that_is_too_large_is_told_what_any_other_is_in_a_pause() {
+    for (limit, _time) in every_limit("10/s") {
+        limit.try_acquire(4).unwrap();
+        limit.pause_for(SECOND * 5);
+        let denied = limit.try_acquire(11).unwrap_err();
+        assert_eq!(
+            (denied.reason(), denied.remaining(), denied.reset_after()),
+            (Reason::CostTooLarge, 0, SECOND * 5),
+            "{limit}"
+        );
+    }
+}
+
+#[test]
+fn a_reading_from_just_before_the_end_of_a_pause_is_taken_again() {
+    for text in ["aligned_window 9/s", "sliding_log 9/s", "leaky_bucket 9/s"] {
+        let readings = std::sync::Mutex::new(vec![SECOND - NANO * 100, Duration::ZERO]);
+        let clock = Clock::from_fn(move || readings.lock().unwrap().pop().unwrap_or(SECOND));
+        let limiter = Limiter::with_clock(policy(text), clock);
+        limiter.pause_for(SECOND);
+        assert!(limiter.try_acquire(1).is_ok(), "{text}");
+    }
 }

@@ -147,12 +147,6 @@ fn told(decision: &Result<Grant, Denied>) -> Told {
             remaining: grant.remaining(),
             reset_after: micros(grant.reset_after()),
         },
-        // The local limiter leaves a pause out of what such a refusal says is left.
-        Err(denied) if denied.retry_after().is_none() => Told {
-            outcome: Err((denied.reason(), None)),
-            remaining: 0,
-            reset_after: 0,
-        },
         Err(denied) => Told {
             outcome: Err((denied.reason(), denied.retry_after().map(micros))),
             remaining: denied.remaining(),

@@ -292,19 +292,20 @@ fn decide_any(
     let mut doubted = None;
     handle.update_under_policy(moves_key, |snapshot| {
         let policy = handle.policy_at(snapshot);
-        if !snapshot.is_held() {
-            let step = conclude(snapshot, policy, request, intent);
-            let is_doubtful = matches!(&step, Step::Return(Err(denied))
-                if denied.retry_after().is_some_and(|wait| snapshot.config.may_be_skew(wait.into())));
-            if is_doubtful && doubted.replace(snapshot.state) != Some(snapshot.state) {
+        let step = if snapshot.is_held() {
+            let hold = snapshot.shared.holds.get(snapshot.key);
+            if drop_finished_hold(snapshot, hold) {
                 return Step::Retry;
             }
-            return step;
-        }
-        let hold = snapshot.shared.holds.get(snapshot.key);
-        if drop_finished_hold(snapshot, hold) {
+            decide_held(snapshot, policy, hold, request, intent)
+        } else {
+            conclude(snapshot, policy, request, intent)
+        };
+        let is_doubtful = matches!(&step, Step::Return(Err(denied))
+            if denied.retry_after().is_some_and(|wait| snapshot.config.may_be_skew(wait.into())));
+        if is_doubtful && doubted.replace(snapshot.state) != Some(snapshot.state) {
             return Step::Retry;
         }
-        decide_held(snapshot, policy, hold, request, intent)
+        step
     })
 }

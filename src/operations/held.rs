@@ -89,46 +89,45 @@ pub(super) fn time_behind(snapshot: &Snapshot<'_>, queued: u64, cost: u64) -> Na
     wait_for(snapshot, Request::now(cost)).max(last.since(now))
 }
 
+/// What is left of a limit that has `hold`. No cost passes during a pause or behind a queue.
+fn remaining_under(snapshot: &Snapshot<'_>, policy: Policy, hold: Hold) -> Remaining {
+    let pause = hold.paused_until.since(snapshot.now);
+    let after_pause = match policy.rate() {
+        Some(_) => snapshot.at(snapshot.now + pause).remaining(),
+        None => Remaining::UNLIMITED,
+    };
+    let is_open = pause == Nanos::ZERO && hold.queued == 0;
+    let permits = if is_open { after_pause.permits } else { 0 };
+    Remaining::new(permits, pause + after_pause.reset_after)
+}
+
 /// Decides as of the end of the pause, and behind the queue.
 pub(super) fn decide_held(
     snapshot: &Snapshot<'_>,
     policy: Policy,
-    hold: Hold,
+    mut hold: Hold,
     request: Request,
     intent: Intent,
 ) -> Step<Decision> {
-    if shut_by(snapshot, policy).is_some() || request.cost > policy.max_cost() {
+    if shut_by(snapshot, policy).is_some() {
         return conclude(snapshot, policy, request, intent);
     }
-    let hold = Hold {
-        queued: if snapshot.now <= hold.queued_until {
-            hold.queued
-        } else {
-            0
-        },
-        ..hold
-    };
+    if snapshot.now > hold.queued_until {
+        // The waiters have not taken their turn, so they no longer go first.
+        hold.queued = 0;
+    }
+    let remaining = remaining_under(snapshot, policy, hold);
+    if request.cost == 0 || request.cost > policy.max_cost() {
+        return conclude(snapshot, policy, request, intent).map(|decision| match decision {
+            Ok(grant) => Ok(Grant { remaining, ..grant }),
+            Err(denied) => Err(Denied {
+                remaining,
+                ..denied
+            }),
+        });
+    }
     let pause = hold.paused_until.since(snapshot.now);
     let is_metered = policy.rate().is_some();
-    // What a refusal says is left, which is as much as the next call may take.
-    let unbooked = snapshot.at(snapshot.now + pause).remaining();
-    let remaining = Remaining {
-        permits: match (pause, hold.queued) {
-            (Nanos::ZERO, 0) if is_metered => unbooked.permits,
-            (Nanos::ZERO, 0) => u64::MAX,
-            _ => 0,
-        },
-        reset_after: pause
-            + if is_metered {
-                unbooked.reset_after
-            } else {
-                Nanos::ZERO
-            },
-    };
-    if request.cost == 0 {
-        let step = conclude(snapshot, policy, request, intent);
-        return step.map(|decision| decision.map(|grant| Grant { remaining, ..grant }));
-    }
     let refuse = |wait| {
         let reason = match (pause, hold.queued) {
             (Nanos::ZERO, 0) => Reason::Spent,
