@@ -51,19 +51,24 @@ fn a_change_that_is_at_once_undone_creates_no_permit_and_leaves_no_long_wait() {
                     other.text()
                 );
             }
-            // A reservation that falls in a coarser policy's current slice counts as used now. Its
-            // permits stay taken, but it no longer holds later calls back.
-            let is_sliced = matches!(model.shape, Shape::Sliced { .. });
-            let most = match before {
-                0 if is_sliced && is_reserving => model.amount - 1,
-                _ => before,
-            };
             assert!(
-                limit.available() <= most,
+                limit.available() <= before,
                 "{limit} by {}: seed {seed}, round {round}",
                 other.text()
             );
         }
+    }
+}
+
+#[test]
+fn a_reservation_counts_from_its_start_after_a_change_to_coarser_slices_and_back() {
+    for (limit, time) in each_way("sliced_window 1/s slices 10") {
+        limit.try_acquire(1).unwrap();
+        time.set(SECOND);
+        let start = time.now() + limit.reserve(1, DAY).unwrap().delay();
+        limit.set_policy("sliced_window 1/s slices 2");
+        limit.set_policy("sliced_window 1/s slices 10");
+        assert!(time.now() + limit.wait(1) > start + SECOND, "{limit}");
     }
 }
 

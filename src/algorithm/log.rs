@@ -175,17 +175,19 @@ impl Log {
         Remaining::new(permits, self.grid.start_of(last_expiry).since(now.time))
     }
 
-    /// The latest time at which permits that come back at `expiry` can have been used.
-    fn latest_start(&self, expiry: u64, now: Nanos) -> Nanos {
-        let latest = self
+    /// When permits that come back at `expiry` under `old` do so under this rule.
+    fn restated_expiry(&self, old: &Self, expiry: u64, now: Nanos) -> u64 {
+        let expiry_of = |log: &Self, start| log.expiry_of(log.grid.locate(start));
+        let latest_start = old
             .grid
-            .start_of(expiry.saturating_sub(self.length))
-            .since(Nanos(self.is_sliced.into()));
-        let is_reservation = expiry > self.expiry_of(self.grid.locate(now));
-        if is_reservation {
-            latest
+            .start_of(expiry.saturating_sub(old.length))
+            .since(Nanos(old.is_sliced.into()));
+        if expiry > expiry_of(old, now) {
+            // A reservation must stay beyond the current tick. Inside it, it would be taken for a
+            // call already made, and a change back to finer ticks would free its permits early.
+            expiry_of(self, latest_start).max(expiry_of(self, now) + 1)
         } else {
-            latest.min(now)
+            expiry_of(self, latest_start.min(now))
         }
     }
 
@@ -403,9 +405,8 @@ impl Algorithm for Log {
     fn migrate(&self, old: &Self, usage: &Usage, now: Nanos) -> Usage {
         let (mut migrated, soon) = (Usage::default(), now + grace(self.bounds.period));
         for &Batch { expiry, count } in old.live(usage, now) {
-            let by_new_period = self.expiry_of(self.grid.locate(old.latest_start(expiry, now)));
             let at_least = self.grid.round_up(old.grid.start_of(expiry).min(soon));
-            let expiry = by_new_period.max(at_least);
+            let expiry = self.restated_expiry(old, expiry, now).max(at_least);
             push(&mut migrated, Batch { expiry, count });
         }
         migrated
