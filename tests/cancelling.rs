@@ -139,6 +139,75 @@ fn a_token_bucket_returns_at_least_the_refund_less_what_is_booked_behind_and_at_
     }
 }
 
+/// The most by which a bucket that gains a permit each millisecond is overdrawn, if each count is
+/// taken at its time. A negative count is a refund.
+fn overdraft(burst: i64, mut uses: Vec<(Duration, i64)>) -> i64 {
+    uses.sort_by_key(|(time, _)| *time);
+    let (mut debt, mut last, mut most) = (0, Duration::ZERO, burst);
+    for (time, count) in uses {
+        let paid = (time - last).as_millis() as i64;
+        debt = ((debt - paid).max(0) + count).max(0);
+        (last, most) = (time, most.max(debt));
+    }
+    most - burst
+}
+
+#[test]
+fn a_token_bucket_is_overdrawn_by_no_more_than_was_added_back_before_a_reservation() {
+    for seed in 0..20_000 {
+        let rng = &mut Rng::with_seed(seed);
+        let (limiter, time) = limiter("1000/s burst 10");
+        let (mut uses, mut grants) = (Vec::<(Duration, i64)>::new(), Vec::<(usize, Grant)>::new());
+        let (mut added_back, mut allowed) = (0, 0);
+        for _ in 0..30 {
+            time.advance(MS * rng.u32(1..12) * u32::from(rng.u8(..4) == 0));
+            let now = time.now();
+            if rng.u8(..5) < 3 || grants.is_empty() {
+                let grant = limiter.reserve(up_to(rng, 10), DAY).unwrap();
+                uses.push((now + grant.delay(), grant.cost() as i64));
+                grants.push((uses.len() - 1, grant));
+                continue;
+            }
+            let (index, grant) = grants.swap_remove(rng.usize(..grants.len()));
+            let amount = rng.u64(1..=2 * grant.cost()).min(grant.cost());
+            let true_cost = grant.cost() - amount;
+            limiter.settle(grant, true_cost);
+            if uses[index].0 > now {
+                uses[index].1 -= amount as i64;
+                continue;
+            }
+            // A refund with no reservation ahead leaves no record. If a grant that has started is
+            // then refunded from in front of one, that much of what is behind it goes unseen.
+            if uses.iter().any(|&(start, count)| start > now && count > 0) {
+                allowed += added_back;
+            } else {
+                added_back += amount as i64;
+            }
+            uses.push((now, -(amount as i64)));
+        }
+        assert!(overdraft(10, uses) <= allowed, "seed {seed}");
+    }
+}
+
+#[test]
+fn a_cancelled_reservation_stays_behind_a_kept_one_when_an_earlier_cancellation_is_paid_off() {
+    for (limit, time) in each_way("1000/s burst 10") {
+        let reserve = |cost| limit.reserve(cost, DAY).unwrap();
+        let [_, large, small] = [10, 10, 2].map(reserve);
+        limit.refund(large);
+        let kept = reserve(10);
+        assert_eq!(kept.delay(), MS * 14, "{limit}");
+        limit.settle(kept, 8);
+        limit.refund(small);
+        time.set(MS * 12);
+        let late = reserve(8);
+        time.set(MS * 20);
+        limit.refund(reserve(10));
+        limit.refund(late);
+        assert_eq!(limit.reset_after(), MS * 2, "{limit}");
+    }
+}
+
 #[test]
 fn six_hundred_reservations_cancelled_oldest_first_leave_the_limit_as_new() {
     for (limit, _time) in every_limit("10/s") {

@@ -326,7 +326,14 @@ impl Algorithm for Bucket {
         };
         refund.returned += back;
         let keeps_its_time = was_reserved && refund.amount < refund.cost && refund.start > now;
-        refund.is_open = (back < owed || keeps_its_time) && level.debt > back && refund.end > now;
+        // Less than a burst was booked behind a gap. Until that is paid off too, the refunds of
+        // those bookings need the gap to tell what lies behind them.
+        let matters_until = match refund.returned {
+            0 => refund.end,
+            _ => refund.end + self.bounds.refill,
+        };
+        refund.is_open =
+            (back < owed || keeps_its_time) && level.debt > back && matters_until > now;
         if back > 0 && level.debt > 0 {
             level.debt = level.debt.saturating_sub(back + pause);
             usage.state = self.state(level);
