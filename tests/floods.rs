@@ -17,6 +17,20 @@ const MINUTE: Duration = Duration::from_secs(60);
 /// Flood keys start here, and users' keys at zero.
 const FLOOD: u64 = 1 << 32;
 
+/// A newcomer cannot be told from an evicted key that shares its floor. Letting it pass at once
+/// would let that key's next call leave before its last had drained.
+#[test]
+fn a_flood_holds_a_leaky_buckets_newcomer_for_one_permits_time_at_most() {
+    let (limiter, time) = keyed("leaky_bucket 1/s", 500);
+    let served: Vec<_> = (FLOOD..FLOOD + 50_000)
+        .filter(|key| limiter.try_acquire(key, 1).is_ok())
+        .collect();
+    assert!(limiter.overflowed_calls() > 0);
+    assert!(served.iter().all(|key| limiter.peek(key, 1).is_err()));
+    time.advance(SECOND);
+    assert!((0..100).all(|key| limiter.try_acquire(&key, 1).is_ok()));
+}
+
 #[test]
 fn one_call_each_from_a_hundred_times_the_capacity_is_served() {
     for text in every_algorithm("60/min") {
