@@ -10,6 +10,7 @@ mod time;
 mod trace;
 
 use std::collections::HashMap;
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -85,16 +86,19 @@ fn permits<'a>(requests: impl IntoIterator<Item = &'a Request>) -> u128 {
 fn run(args: &Args) -> anyhow::Result<()> {
     let read = || trace::read(&std::fs::read(&args.file)?, &args.columns);
     let requests = read().with_context(|| args.file.display().to_string())?;
+    let mut out = std::io::stdout();
     let length = requests.last().map_or(Duration::ZERO, |last| last.time);
-    println!(
+    writeln!(
+        out,
         "{} requests for {} permits in {length:.3?}\n",
         requests.len(),
         permits(&requests)
-    );
-    println!(
+    )?;
+    writeln!(
+        out,
         "{:<44}{:>10}{:>8}{:>12}{:>18}",
         "policy", "admitted", "share", "permits", "most in a period"
-    );
+    )?;
     let outcomes: Vec<_> = args
         .policies
         .iter()
@@ -106,10 +110,11 @@ fn run(args: &Args) -> anyhow::Result<()> {
             .rate()
             .map_or("-".into(), |rate| outcome.peak(rate.period()).to_string());
         let permits = permits(admitted.iter().copied());
-        println!(
+        writeln!(
+            out,
             "{policy:<44}{:>10}{share:>7.1}%{permits:>12}{peak:>18}",
             admitted.len()
-        );
+        )?;
     }
     if let Some(path) = &args.plot {
         let same_file = path
