@@ -113,7 +113,7 @@ impl From<State> for Usage {
 }
 
 /// Permits that count until a time. This is usage in terms that outlast a word's layout, and
-/// `docs/saving.md` says what each algorithm makes of it.
+/// `docs/design.md` says what each algorithm makes of it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Spent {
     pub until: Nanos,

@@ -55,7 +55,7 @@ pub struct ConcurrencyHandle<'a> {
 }
 
 impl<'a> ConcurrencyHandle<'a> {
-    /// Judges the calls made through this handle by `limit` instead of the limiter's. The limit is
+    /// Applies `limit` to calls through this handle, instead of the limiter's. The limit is
     /// not stored, and the key has one count and one queue whatever limits its calls name.
     ///
     /// # Errors

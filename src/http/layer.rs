@@ -90,7 +90,7 @@ impl<R, M: BodyMode> RateLimitLayer<R, M> {
         self
     }
 
-    /// Believes `header` from peers in these networks. It is read from the right, and the client
+    /// Trusts `header` from peers in these networks. It is read from the right, and the client
     /// is the first address that is not trusted itself.
     ///
     /// ```
@@ -110,7 +110,7 @@ impl<R, M: BodyMode> RateLimitLayer<R, M> {
         self
     }
 
-    /// Believes `header` from a proxy that connects through a Unix socket, and so has no address.
+    /// Trusts `header` from a proxy that connects through a Unix socket, and so has no address.
     /// It applies to every request that has no peer address, so use it only on a server that
     /// listens on such a socket. If [`trusted_proxies`](Self::trusted_proxies) is called too, give
     /// both the same `header`.

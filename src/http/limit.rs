@@ -22,7 +22,7 @@ type FindKey = Arc<dyn Fn(&Head<'_>, &Clients) -> Result<Key, NoKey> + Send + Sy
 type Counts = Arc<dyn Fn(&ResponseHead<'_>) -> bool + Send + Sync>;
 
 /// One of a layer's limits, here or on Redis. A request that has no key is counted by its client's
-/// address, so leaving the key out is no way round.
+/// address, so leaving the key out does not avoid the limit.
 ///
 /// ```
 /// use tickgate::Policy;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::gate::Gate;
 use super::key::KeyMaker;
 #[cfg(feature = "redis")]
-use super::key::{AsText, RedisKey};
+use super::redis_key::{AsText, RedisKey};
 use crate::concurrency::ConcurrencyLimiter;
 use crate::error::Error;
 use crate::keyed::KeyedLimiter;

@@ -22,6 +22,8 @@ mod layer;
 mod limit;
 mod limiters;
 mod quota;
+#[cfg(feature = "redis")]
+mod redis_key;
 mod report;
 mod response;
 mod service;
@@ -32,11 +34,11 @@ pub use body::{BodyMode, InFlightBody, KeepsBody, WrapsBody};
 pub use forwarded::ProxyHeader;
 pub use head::{Head, ResponseHead};
 pub use ipnet::IpNet;
-#[cfg(feature = "redis")]
-pub use key::RedisKey;
 pub use layer::RateLimitLayer;
 pub use limit::Limit;
 pub use limiters::{GlobalLimiter, InFlight, Keyed};
+#[cfg(feature = "redis")]
+pub use redis_key::RedisKey;
 pub use response::{EmptyResponse, Refusal, Respond};
 pub use service::{RateLimit, ResponseFuture};
 pub use settlement::Settlement;

@@ -119,8 +119,8 @@ impl<'a, L: Charges<'a>> All<L> {
     /// Takes every charge, and returns the grants in the same order.
     ///
     /// The limits are looked at first and then charged one by one. If another thread empties one
-    /// in between, those already charged are refunded, and for that moment a third caller may
-    /// find them short. None is ever over.
+    /// in between, those already charged are refunded, and for that moment a third caller may be
+    /// refused although there is room. No limit is ever exceeded.
     ///
     /// # Errors
     ///

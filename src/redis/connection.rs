@@ -68,9 +68,10 @@ impl RedisConnection {
     /// ```no_run
     /// use tickgate::redis::RedisConnection;
     ///
+    /// # fn url_with_current_password() -> String { String::new() }
     /// let connection = RedisConnection::dial(|| async {
-    ///     let client = redis::cluster::ClusterClient::new(["redis://10.0.0.1", "redis://10.0.0.2"])?;
-    ///     client.get_async_connection().await
+    ///     let client = redis::Client::open(url_with_current_password())?;
+    ///     client.get_multiplexed_async_connection().await
     /// });
     /// ```
     pub fn dial<F, C>(dial: impl Fn() -> F + Send + Sync + 'static) -> Self

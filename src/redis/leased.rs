@@ -21,7 +21,7 @@ const POOL_SHARE: u64 = 50;
 /// ahead of need. Made by [`RedisLimiter::leased`].
 ///
 /// The leases together are at most 2% of the burst, and the server's bucket is that much smaller,
-/// so the fleet is never over however late they are spent.
+/// so the instances together never exceed the policy, however late they spend them.
 pub struct LeasedLimiter(Arc<Lease>);
 
 /// The counts order nothing, since a permit is only ever a number.

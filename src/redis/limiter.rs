@@ -130,7 +130,7 @@ impl RedisLimiter {
         self
     }
 
-    /// For tests: decides by `clock` instead of the server's. Keys then outlive their use by an hour.
+    /// For tests: decides by `clock` instead of the server's. Keys then expire an hour later than usual.
     #[must_use]
     pub fn with_clock(self, clock: Clock) -> Self {
         let (policy, mut client) = (self.policy(), self.0.client);
