@@ -12,7 +12,7 @@ use super::gate::HeldPlace;
 
 /// What a layer does to response bodies: [`KeepsBody`] or [`WrapsBody`]. It follows from the
 /// layer's limits, so you need to name it only to write the layer's type.
-pub trait BodyMode: sealed::Wrap {}
+pub trait BodyMode: Wrap {}
 
 /// Marks a layer that passes response bodies on as they are.
 #[derive(Clone, Copy, Debug)]
@@ -25,46 +25,43 @@ pub struct WrapsBody;
 impl BodyMode for KeepsBody {}
 impl BodyMode for WrapsBody {}
 
-pub(super) mod sealed {
-    use super::{BodyMode, HeldPlace, InFlightBody, KeepsBody, Poll, Response, WrapsBody};
+type Outcome<B, E> = Poll<Result<Response<B>, E>>;
 
-    type Outcome<B, E> = Poll<Result<Response<B>, E>>;
+/// It is not exported, so no other crate can add a mode.
+pub trait Wrap {
+    type Body<B>;
+    /// The mode of a layer in mode `M`, once it has a limit in this one too.
+    type AddedTo<M: BodyMode>: BodyMode;
 
-    pub trait Wrap {
-        type Body<B>;
-        /// The mode of a layer in mode `M`, once it has a limit in this one too.
-        type AddedTo<M: BodyMode>: BodyMode;
+    /// It takes the whole outcome, so that keeping the body costs no copy of the response.
+    fn wrap<B, E>(
+        outcome: Outcome<B, E>,
+        places: impl FnOnce() -> Vec<HeldPlace>,
+    ) -> Outcome<Self::Body<B>, E>;
+}
 
-        /// It takes the whole outcome, so that keeping the body costs no copy of the response.
-        fn wrap<B, E>(
-            outcome: Outcome<B, E>,
-            places: impl FnOnce() -> Vec<HeldPlace>,
-        ) -> Outcome<Self::Body<B>, E>;
+impl Wrap for KeepsBody {
+    type Body<B> = B;
+    type AddedTo<M: BodyMode> = M;
+
+    #[inline(always)]
+    fn wrap<B, E>(outcome: Outcome<B, E>, _: impl FnOnce() -> Vec<HeldPlace>) -> Outcome<B, E> {
+        outcome
     }
+}
 
-    impl Wrap for KeepsBody {
-        type Body<B> = B;
-        type AddedTo<M: BodyMode> = M;
+impl Wrap for WrapsBody {
+    type Body<B> = InFlightBody<B>;
+    type AddedTo<M: BodyMode> = Self;
 
-        #[inline(always)]
-        fn wrap<B, E>(outcome: Outcome<B, E>, _: impl FnOnce() -> Vec<HeldPlace>) -> Outcome<B, E> {
-            outcome
-        }
-    }
-
-    impl Wrap for WrapsBody {
-        type Body<B> = InFlightBody<B>;
-        type AddedTo<M: BodyMode> = Self;
-
-        fn wrap<B, E>(
-            outcome: Outcome<B, E>,
-            places: impl FnOnce() -> Vec<HeldPlace>,
-        ) -> Outcome<InFlightBody<B>, E> {
-            outcome.map(|outcome| {
-                let places = places();
-                Ok(outcome?.map(|body| InFlightBody { body, places }))
-            })
-        }
+    fn wrap<B, E>(
+        outcome: Outcome<B, E>,
+        places: impl FnOnce() -> Vec<HeldPlace>,
+    ) -> Outcome<InFlightBody<B>, E> {
+        outcome.map(|outcome| {
+            let places = places();
+            Ok(outcome?.map(|body| InFlightBody { body, places }))
+        })
     }
 }
 
