@@ -31,7 +31,7 @@ pub(crate) struct Bucket {
     is_leaky: bool,
 }
 
-/// In units.
+/// The bucket at one clock reading. The reading and the debt are in units.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Level {
     now: u64,
@@ -90,7 +90,7 @@ impl Bucket {
     #[inline(always)]
     fn state(&self, level: Level) -> State {
         let tat = TAT.pack(level.now.wrapping_add(level.debt));
-        // Once in each wrap a debt falls on the fresh state, and moves a unit against the caller.
+        // Once in each wrap a TAT is zero, which would read as fresh. It then moves a unit later.
         tat.max(State((level.debt > 0).into())) | RESERVED.pack(level.is_reserved.into())
     }
 
@@ -110,7 +110,7 @@ impl Bucket {
         }
     }
 
-    /// The units in `permits`, up to more than any debt.
+    /// The units in `permits`. It saturates above any debt, so that sums cannot overflow.
     fn units_in(&self, permits: u64) -> u64 {
         permits.saturating_mul(self.permit).min(TAT.max)
     }
@@ -133,6 +133,15 @@ impl Bucket {
     #[inline]
     fn has_reservations(&self, level: Level) -> bool {
         level.is_reserved && level.debt > self.tolerance()
+    }
+
+    /// The debt just after a refund's grant was booked on `before`, and how much of that was the
+    /// time until the end of a pause.
+    fn debt_when_booked(&self, before: Level, refund: &Refund) -> (u64, u64) {
+        let without_pause = before.debt + self.units_in(refund.cost);
+        let until_end = refund.end.since(refund.decided + Nanos(1));
+        let debt = without_pause.max(self.units.tick_at(until_end) + 1);
+        (debt, debt - without_pause)
     }
 
     /// Adds `permits` back, up to the burst, unless reservations are ahead.
@@ -283,6 +292,9 @@ impl Algorithm for Bucket {
     /// times have not. So the gaps are added to the debt to tell where the last of them lies, and
     /// a refund stays open for as long as its gap matters. What it is still owed comes back when
     /// nothing is left behind it.
+    ///
+    /// [`Self::add_back`] leaves no record. So what it has returned since a grant that has already
+    /// started is missed from what is behind that grant, and the grant can return that much more.
     fn refund(&self, usage: &mut Usage, now: Nanos, refund: &mut Refund) {
         let mut level = self.level(usage.state, now);
         let owed = self.units_in(refund.amount).saturating_sub(refund.returned);
@@ -293,18 +305,15 @@ impl Algorithm for Bucket {
                 is_reserved: level.is_reserved || gaps > 0,
                 ..level
             });
-        let mut pause = 0;
+        let mut unused_pause = 0;
         let back = if !was_reserved {
             owed
         } else if self.is_leaky && refund.start == refund.decided && self.has_reservations(level) {
-            // It never queued, so the whole queue is behind it, wherever refunds have moved that.
+            // The call never queued, so the whole queue is behind it, whatever the TAT suggests.
             0
         } else if let Some(before) = refund.before {
             let before = self.level(before, refund.decided);
-            let own = before.debt + self.units_in(refund.cost);
-            // A booking at the end of a pause also took the time until then.
-            let until_end = refund.end.since(refund.decided + Nanos(1));
-            let booked = own.max(self.units.tick_at(until_end) + 1);
+            let (booked, pause) = self.debt_when_booked(before, refund);
             let tat_gain = level
                 .now
                 .wrapping_add(level.debt + gaps)
@@ -313,7 +322,7 @@ impl Algorithm for Bucket {
             if behind == 0 && refund.amount == refund.cost {
                 level.is_reserved = self.has_reservations(before) || tat_gain != 0;
                 if refund.start > now {
-                    pause = booked - own;
+                    unused_pause = pause;
                 }
             }
             if behind > 0 && (self.is_leaky || refund.is_retry) {
@@ -322,6 +331,7 @@ impl Algorithm for Bucket {
                 owed.saturating_sub(behind)
             }
         } else {
+            // The policy has changed since, so there is no telling what is behind it.
             0
         };
         refund.returned += back;
@@ -335,14 +345,15 @@ impl Algorithm for Bucket {
         refund.is_open =
             (back < owed || keeps_its_time) && level.debt > back && matters_until > now;
         if back > 0 && level.debt > 0 {
-            level.debt = level.debt.saturating_sub(back + pause);
+            level.debt = level.debt.saturating_sub(back + unused_pause);
             usage.state = self.state(level);
         }
     }
 
     /// Debt is kept in permits, as far as the slower policy pays that off within both policies'
     /// refill times. Debt beyond that is kept as a time. So a change to a much slower rate leaves
-    /// no long wait, and changing back restores the same debt.
+    /// no long wait, and changing straight back restores the same debt. By way of a third policy,
+    /// debt that was kept as a time can come back as fewer permits.
     fn migrate(&self, old: &Self, usage: &Usage, now: Nanos) -> Usage {
         let debt = old.level(usage.state, now).debt;
         let rate = |bucket: &Self| {
@@ -354,14 +365,14 @@ impl Algorithm for Bucket {
         } else {
             (old, self)
         };
-        let mut refill = slow.bounds.max_cost as f64;
+        let mut slow_size = slow.bounds.max_cost as f64;
         if self.is_leaky {
-            // A long queue is room for callers, and no reason for a long wait.
-            refill = refill.min(rate(slow) * slow.bounds.period.0 as f64 + 0.5);
+            // A large capacity must not justify a long wait, so it counts as one period's worth.
+            slow_size = slow_size.min(rate(slow) * slow.bounds.period.0 as f64 + 0.5);
         }
         // This is infinite for equal rates. It is only a threshold, so it need not be exact.
-        let most = refill / (1.0 - rate(slow) / rate(fast));
-        let in_permits = debt.min(old.units_in(most as u64));
+        let most_in_permits = slow_size / (1.0 - rate(slow) / rate(fast));
+        let in_permits = debt.min(old.units_in(most_in_permits as u64));
         let as_time = old
             .units
             .start_of(debt - in_permits)

@@ -264,7 +264,8 @@ impl<T: Ticks> Algorithm for FixedWindow<T> {
         refund.is_open = earlier.is_some() && window.used > 0;
         usage.state = match earlier {
             Some(earlier) if window.used == 0 => earlier,
-            // An emptied window closes. It reads as full to a call that stalled before now.
+            // An emptied window ends now. It is stored as full, so that a call that stalled with an
+            // earlier clock reading cannot book in it.
             None if window.used == 0 && !is_reserved => self.state(Window {
                 end: window.now.tick,
                 used: self.bounds.max_cost,

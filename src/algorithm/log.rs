@@ -33,6 +33,7 @@ pub(crate) struct Log {
     count: Field,
 }
 
+/// The log at one clock reading: its newest entry, and how far back entries still count.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Tail {
     now: Moment,
@@ -393,7 +394,8 @@ impl Algorithm for Log {
         if batch.count == 0 {
             usage.batches.remove(index);
         }
-        // If that empties the log, it must still read as full to a call that stalled before now.
+        // This state is used only if the log is now empty. It is full until now, so that a call
+        // that stalled with an earlier clock reading cannot book in it.
         let just_expired = Batch {
             expiry: tick,
             count: self.bounds.max_cost,

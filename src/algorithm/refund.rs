@@ -1,5 +1,7 @@
 //! What an algorithm is told about permits that are given back.
 
+use std::num::NonZeroU32;
+
 use super::state::State;
 use crate::time::Nanos;
 
@@ -28,9 +30,13 @@ pub(crate) struct Refund {
     pub end: Nanos,
     /// The state that the grant was booked on, unless that was under another policy.
     pub before: Option<State>,
+    /// Names the rule that `before` is in.
+    pub layout: NonZeroU32,
+    /// The limit's last change of period, if it has had one.
     pub change: Option<PeriodChange>,
     /// How much has come back so far, in the algorithm's own units.
     pub returned: u64,
+    /// Whether it must be kept, to be tried again or to tell others of its gap.
     pub is_open: bool,
     /// Whether it has been tried before.
     pub is_retry: bool,
@@ -38,7 +44,7 @@ pub(crate) struct Refund {
     pub epoch_when_decided: u32,
     /// That count once this refund had been asked for.
     pub epoch_when_asked: u32,
-    /// How much other open refunds have returned since the grant was decided.
+    /// How much other open refunds have returned to a bucket since the grant was decided.
     pub gaps: u64,
 }
 

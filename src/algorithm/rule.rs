@@ -186,6 +186,7 @@ impl Rule {
         self.merge(&one, &other, now).unwrap_or(one)
     }
 
+    /// As [`Algorithm::migrate`], from a rule of any algorithm.
     pub fn migrate(&self, old: &Self, usage: &Usage, now: Nanos) -> Usage {
         let remaining = old.remaining_after(usage, now);
         if remaining.is_idle() {

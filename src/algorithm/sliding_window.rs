@@ -22,6 +22,7 @@ pub(crate) struct SlidingWindow {
     number: Field,
 }
 
+/// The window that is open at one clock reading, or a later one that is reserved.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Counts {
     now: Moment,
@@ -153,7 +154,7 @@ impl Algorithm for SlidingWindow {
             self.bounds.max_cost.saturating_sub(used)
         };
         let reset_after = match (counts.previous, counts.current) {
-            // Refunds can empty a reserved window, which still stands for those before it.
+            // Refunds can empty a reserved window. The limit is still shut until that opens.
             (0, 0) => left.saturating_sub(period),
             (_, 0) => left,
             _ => left + period,

@@ -14,7 +14,7 @@ use std::time::{Instant, SystemTime};
 use crate::time::Nanos;
 
 /// How long an anchor is good for.
-const SPAN: u64 = 10_000_000;
+const ANCHOR_LIFE: u64 = 10_000_000;
 /// The scale is slow by one part in this many, which is more than a calibration is ever fast.
 /// Readings are then up to 2.5 µs behind.
 const SLOW_BY: u64 = 4000;
@@ -73,7 +73,8 @@ impl Sources for Hardware {
 
 #[repr(align(128))]
 pub(super) struct Counter<S> {
-    /// A count shifted left by this much is worth under a nanosecond: `scale` over 2⁶⁴.
+    /// A count is `(count << shift) * scale / 2⁶⁴` nanoseconds. The shift keeps `scale` within
+    /// 64 bits on a counter slower than 1 GHz.
     shift: u32,
     scale: u64,
     offset: AtomicI64,
@@ -124,7 +125,7 @@ impl<S: Sources> Counter<S> {
         let now = scaled
             .wrapping_add(self.offset.load(Acquire))
             .cast_unsigned();
-        if now.wrapping_sub(anchored_at) < SPAN {
+        if now.wrapping_sub(anchored_at) < ANCHOR_LIFE {
             Nanos(now)
         } else {
             self.anchor()
@@ -146,10 +147,10 @@ impl<S: Sources> Counter<S> {
         let by_os = (self.sources.monotonic() + lead).cast_signed();
         let scaled = self.scaled_count();
         let by_counter = scaled.wrapping_add(offset);
-        let span = SPAN.cast_signed();
+        let life = ANCHOR_LIFE.cast_signed();
         // A counter that was reset resumes above every reading that the last anchor can have given.
-        let at_least = if by_counter < anchored_at - span {
-            anchored_at + span
+        let at_least = if by_counter < anchored_at - life {
+            anchored_at + life
         } else {
             anchored_at
         };
@@ -160,7 +161,9 @@ impl<S: Sources> Counter<S> {
         // These comparisons mean nothing if the thread stalled between its readings.
         if os_again - by_os.cast_unsigned() < WALL_TOLERANCE {
             self.lead.fetch_max(
-                lead + now.cast_unsigned().saturating_sub(os_again + SPAN / 10),
+                lead + now
+                    .cast_unsigned()
+                    .saturating_sub(os_again + ANCHOR_LIFE / 10),
                 Relaxed,
             );
             let to_wall = wall.wrapping_sub(now.cast_unsigned());
@@ -244,7 +247,7 @@ mod tests {
             let before = counter.monotonic();
             counter.sources.count.set(count);
             let step = counter.monotonic().0.checked_sub(before.0).unwrap();
-            assert!(step <= SPAN || count > 1 << 50, "{count}");
+            assert!(step <= ANCHOR_LIFE || count > 1 << 50, "{count}");
             assert!(
                 run(&counter, 100_000).abs_diff(100_000 * MS) < 2 * MS,
                 "{count}"

@@ -1,3 +1,5 @@
+//! The public clock, and the sources that it can read.
+
 use std::fmt;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
@@ -154,13 +156,14 @@ impl Clock {
         match &self.source {
             Source::Monotonic(counter, zero) => Nanos(counter.monotonic().0 + zero.0),
             Source::Wall(counter) => counter.wall(),
-            Source::Function(read) => call(&**read),
+            Source::Function(read) => read_custom(&**read),
         }
     }
 }
 
+/// Kept out of line, so that it does not weigh on calls that read the counter.
 #[inline(never)]
-fn call(read: &dyn Fn() -> Duration) -> Nanos {
+fn read_custom(read: &dyn Fn() -> Duration) -> Nanos {
     read().into()
 }
 

@@ -77,7 +77,7 @@ impl<'a> Seen<'a> {
     }
 
     #[inline]
-    fn swap(self, next: Packed) -> bool {
+    fn compare_and_swap(self, next: Packed) -> bool {
         let seen = self.count.pack(self.key);
         self.slot.word.compare_and_swap(seen, next).is_ok()
     }
@@ -85,7 +85,7 @@ impl<'a> Seen<'a> {
     /// Writes the count, unless the word has moved since it was read.
     #[inline]
     pub fn set(self, next: Count) -> bool {
-        self.swap(next.pack(self.key))
+        self.compare_and_swap(next.pack(self.key))
     }
 }
 
@@ -156,7 +156,7 @@ impl Counts {
                 }
             } else if let Some(free) = self.free_slot(key)? {
                 let first = step(Count::default()).ok_or(Unchanged::NoRoom)?;
-                if free.swap(Packed::CLAIMED) {
+                if free.compare_and_swap(Packed::CLAIMED) {
                     let claim = self.0.claimed(free.slot);
                     if claim.assign(key, |rival| rival.tenant.load(Acquire) == key)
                         && claim.publish(first.pack(key))

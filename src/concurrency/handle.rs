@@ -13,8 +13,8 @@ use crate::decision::{Denied, Reason};
 use crate::error::{Error, bail};
 use crate::operations::thread_waker;
 use crate::sync::{park_timeout, thread};
-use crate::time::Nanos;
 
+/// Refuses a limit of zero calls in flight.
 pub(crate) fn checked(limit: u32) -> Result<u32, Error> {
     if limit == 0 {
         bail!(
@@ -31,11 +31,7 @@ fn refusal(has_slot: bool) -> Denied {
         true => Reason::TooManyInFlight,
         false => Reason::TooManyKeys,
     };
-    let remaining = Remaining {
-        permits: 0,
-        reset_after: Nanos::ZERO,
-    };
-    Denied::never(reason, remaining)
+    Denied::never(reason, Remaining::NONE)
 }
 
 /// One key of a [`ConcurrencyLimiter`](crate::ConcurrencyLimiter), hashed once.
@@ -152,7 +148,8 @@ impl<'a> ConcurrencyHandle<'a> {
         }
     }
 
-    /// The waiter leaves its real waker when it is first polled, which it is at once.
+    /// Joins the key's queue with a waker that does nothing. The caller polls at once, which
+    /// stores the real one.
     fn join(self) -> Waiter<'a> {
         let shared = &self.issuer.shared;
         let waker = Waker::noop().clone();

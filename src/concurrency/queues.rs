@@ -22,8 +22,8 @@ struct Entry {
 struct Queue {
     /// The key's slot, whose queued flag is set. `None` while the key waits for room.
     slot: Option<usize>,
-    /// The ticket that began the queue, which is the key's turn for room.
-    since: Ticket,
+    /// The ticket that began the queue, which orders the keys that wait for room.
+    first_ticket: Ticket,
     entries: BTreeMap<Ticket, Entry>,
 }
 
@@ -31,8 +31,8 @@ struct Queue {
 pub(super) struct Queues {
     next_ticket: Ticket,
     by_key: HashMap<u64, Queue>,
-    /// The keys that wait for room, under each of their rows and then by turn. Every slot in these
-    /// rows has its wanted flag set.
+    /// The keys that wait for room, under each of their rows and then by first ticket. Every slot
+    /// in these rows has its wanted flag set.
     by_row: BTreeMap<(usize, Ticket), u64>,
     /// The slots of the waiters that have been given a place and have not collected it.
     served: HashMap<Ticket, usize>,
@@ -61,11 +61,11 @@ impl Locked<'_> {
         let slot = self.flag_slot(key);
         let queue = Queue {
             slot,
-            since: ticket,
+            first_ticket: ticket,
             entries: [(ticket, entry)].into(),
         };
         self.queues.by_key.insert(key, queue);
-        // A call that ended before the flags were set has told nobody.
+        // A call that ended before the flags were set woke nobody, so its place is served here.
         match slot {
             Some(index) => self.serve(index),
             None => {
@@ -118,9 +118,9 @@ impl Locked<'_> {
         }
     }
 
-    fn stop_waiting_for_room(&mut self, key: u64, since: Ticket) {
+    fn stop_waiting_for_room(&mut self, key: u64, first_ticket: Ticket) {
         for row in self.counts.rows(key) {
-            self.queues.by_row.remove(&(row, since));
+            self.queues.by_row.remove(&(row, first_ticket));
         }
         self.clear_unwanted_rows(key);
     }
@@ -135,8 +135,8 @@ impl Locked<'_> {
                 self.counts.hand_over(seen, key);
                 let queue = self.queues.queue(key);
                 queue.slot = Some(index);
-                let since = queue.since;
-                self.stop_waiting_for_room(key, since);
+                let first_ticket = queue.first_ticket;
+                self.stop_waiting_for_room(key, first_ticket);
             } else if !count.is_queued {
                 return;
             } else if let Some(head) = self.queues.queue(seen.key).entries.first_entry() {
@@ -184,12 +184,12 @@ impl Locked<'_> {
         }
         let queue = self.queues.queue(key);
         let waker = queue.entries.remove(&ticket).map(|entry| entry.waker);
-        let (slot, since) = (queue.slot, queue.since);
+        let (slot, first_ticket) = (queue.slot, queue.first_ticket);
         if let Some(index) = slot {
             self.serve(index);
         } else if queue.entries.is_empty() {
             self.queues.by_key.remove(&key);
-            self.stop_waiting_for_room(key, since);
+            self.stop_waiting_for_room(key, first_ticket);
         }
         Err((slot.is_some(), waker))
     }

@@ -16,9 +16,8 @@ const SHARDS: usize = if cfg!(tickgate_loom) { 2 } else { 16 };
 pub(crate) struct Record {
     /// The epoch that the key's last reset began.
     pub reset: Option<u32>,
-    /// Refunds that later reservations are in the way of, in order of booking, each with the
-    /// layout of the state that it was booked on.
-    pub open: Vec<(Refund, std::num::NonZeroU32)>,
+    /// Refunds that later reservations are in the way of, in order of booking.
+    pub open: Vec<Refund>,
     /// By then every permit that this is about has come back by itself.
     pub expires: Nanos,
 }

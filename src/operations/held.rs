@@ -136,28 +136,30 @@ pub(super) fn decide_held(
         };
         Step::Return(Err(Denied::new(reason, wait, remaining)))
     };
-    let metered_wait = |wait: &dyn Fn() -> Nanos| if is_metered { wait() } else { Nanos::ZERO };
+    // Under `unlimited` the rule does not apply, and only the pause makes a call wait.
+    let if_metered = |wait| if is_metered { wait } else { Nanos::ZERO };
     if hold.queued > 0 {
         // The waiters' own costs are not known here, so the first is taken to be one permit.
         let later = resumed(snapshot, hold, 1);
-        return refuse(pause + metered_wait(&|| time_behind(&later, hold.queued, request.cost)));
+        return refuse(pause + if_metered(time_behind(&later, hold.queued, request.cost)));
     }
     let later = resumed(snapshot, hold, request.cost);
-    let start = pause + metered_wait(&|| wait_for(&later, Request::now(request.cost)));
-    let max_wait = request.max_wait.min(snapshot.rule().bounds().max_delay);
+    let delay = pause + if_metered(wait_for(&later, Request::now(request.cost)));
+    let too_late_by = delay.since(request.max_wait.min(snapshot.rule().bounds().max_delay));
+    // However long the caller would wait, a leaky bucket may be full or the start out of reach.
     let any_wait = Request {
         max_wait: Nanos::MAX,
         ..request
     };
-    let wait = match metered_wait(&|| wait_for(&later, any_wait)) {
-        Nanos::ZERO => start.since(max_wait),
-        overflow => start.since(max_wait).max(pause + overflow),
+    let wait = match if_metered(wait_for(&later, any_wait)) {
+        Nanos::ZERO => too_late_by,
+        until_bookable => too_late_by.max(pause + until_bookable),
     };
     if wait > Nanos::ZERO {
         return refuse(wait);
     }
-    // A token bucket's state now has the pause in it, so it books at the real time, and knows a
-    // booking for the end of the pause to be a reservation.
+    // `resumed` has added the pause to a token bucket's debt. It is booked at the real time, so that
+    // it marks a booking for the end of the pause as a reservation.
     let is_token_bucket = is_metered && snapshot.rule().is_token_bucket();
     let at = if is_token_bucket {
         later.at(snapshot.now)
@@ -169,10 +171,7 @@ pub(super) fn decide_held(
             (grant.receipt.decided, grant.receipt.before) = (snapshot.now, snapshot.state);
             grant.remaining.reset_after = at.now.since(snapshot.now) + grant.remaining.reset_after;
             grant.remaining.permits *= u64::from(pause == Nanos::ZERO);
-            Grant {
-                delay: start,
-                ..grant
-            }
+            Grant { delay, ..grant }
         })
     })
 }

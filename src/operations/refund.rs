@@ -1,7 +1,5 @@
 //! Giving permits back, and correcting an estimate.
 
-use std::num::NonZeroU32;
-
 use super::handle::Handle;
 use super::held::{drop_finished_hold, wait_for};
 use crate::algorithm::{Refund, Request, Usage};
@@ -9,8 +7,17 @@ use crate::decision::Grant;
 use crate::engine::{Snapshot, Step};
 use crate::time::Nanos;
 
-/// Refunds that are still open, in order of booking, each with the layout of its `before` state.
-type Open = Vec<(Refund, NonZeroU32)>;
+/// What a refund under the lock has done to a limit, for the key's record.
+struct Applied {
+    refund: Refund,
+    /// The key's open refunds after all were tried again, or `None` if none was.
+    still_open: Option<Vec<Refund>>,
+    now: Nanos,
+    /// When the limit would have been idle without the refund.
+    expires: Nanos,
+    is_bucket: bool,
+    is_held: bool,
+}
 
 impl Handle<'_> {
     /// As [`Limiter::refund`](crate::Limiter::refund). Another key's grant gives nothing.
@@ -50,19 +57,21 @@ impl Handle<'_> {
         )
     }
 
+    /// Any refund at all. A bucket is first tried with no lock.
     #[inline(never)]
     fn give_back(&self, grant: &Grant, amount: u64) {
         let may_be_bucket = self.shared().configs.current().rule.is_bucket();
         let add_back = |snapshot: &Snapshot<'_>| {
-            // A pause that is over must not take these permits for a burst saved up during it.
+            // A bucket resumes from a pause with no burst. If the hold of a pause that is over
+            // stayed, it would drop these permits as if they had been saved up during it.
             if snapshot.is_held()
                 && drop_finished_hold(snapshot, snapshot.shared.holds.get(snapshot.key))
             {
                 return Step::Retry;
             }
             // A refund left open since the grant may be waiting for it, or may have left a gap.
-            let is_alone = grant.receipt.epoch() == snapshot.shared.refunds.epoch();
-            let bucket = snapshot.rule().as_bucket().filter(|_| is_alone);
+            let has_no_open_refund = grant.receipt.epoch() == snapshot.shared.refunds.epoch();
+            let bucket = snapshot.rule().as_bucket().filter(|_| has_no_open_refund);
             match bucket.and_then(|bucket| bucket.add_back(snapshot.state, snapshot.now, amount)) {
                 Some(state) if state == snapshot.state => Step::Return(Some(false)),
                 Some(state) => snapshot.set_state(state).map(|()| Some(snapshot.is_held())),
@@ -81,27 +90,13 @@ impl Handle<'_> {
     /// have reservations ahead. Tells whether the limit is held.
     #[inline(never)]
     fn give_back_under_lock(&self, grant: &Grant, amount: u64) -> bool {
-        let (key, receipt) = (self.key(), grant.receipt);
-        let mut records = self.shared().refunds.lock(key);
-        let outcome = self.adjust(|snapshot| {
-            let now = snapshot.now;
-            let mut refund = Refund {
-                amount,
-                cost: grant.cost,
-                decided: receipt.decided,
-                start: receipt.decided + grant.delay,
-                end: receipt.decided + grant.remaining.reset_after,
-                before: Some(receipt.before),
-                change: None,
-                returned: 0,
-                is_open: true,
-                is_retry: false,
-                epoch_when_decided: receipt.epoch(),
-                epoch_when_asked: snapshot.shared.refunds.epoch().wrapping_add(1),
-                gaps: 0,
-            };
-            let is_void = !snapshot.rule().is_bucket()
-                && records.was_reset(key, receipt.epoch(), refund.end <= now);
+        let (refunds, key) = (&self.shared().refunds, self.key());
+        let mut records = refunds.lock(key);
+        let applied = self.adjust(|snapshot| {
+            let (now, is_bucket) = (snapshot.now, snapshot.rule().is_bucket());
+            let mut refund = refund_of(grant, amount, refunds.epoch());
+            let is_void =
+                !is_bucket && records.was_reset(key, grant.receipt.epoch(), refund.end <= now);
             let remaining = snapshot.remaining();
             if is_void || remaining.is_idle() {
                 return Step::Return(None);
@@ -111,47 +106,51 @@ impl Handle<'_> {
                 .get(&key)
                 .filter(|record| record.expires > now);
             let earlier = record.map_or(&[][..], |record| &record.open);
-            let expires = now + remaining.reset_after;
             snapshot.edit(|usage| {
                 let before = usage.state;
                 refund.gaps = gaps_since(&refund, earlier);
-                apply(snapshot, usage, &mut refund, receipt.layout());
+                apply(snapshot, usage, &mut refund);
                 // Only a change to the state can have uncovered earlier refunds.
-                let open = (usage.state != before || record.is_none()).then(|| {
+                let still_open = (usage.state != before || record.is_none()).then(|| {
                     let mut open = earlier.to_vec();
-                    insert(&mut open, refund, receipt.layout());
-                    apply_all(snapshot, usage, &mut open);
+                    insert_if_open(&mut open, refund);
+                    retry_all(snapshot, usage, &mut open);
                     open
                 });
-                let is_bucket = snapshot.rule().is_bucket();
-                Some((refund, open, now, expires, is_bucket, snapshot.is_held()))
+                Some(Applied {
+                    refund,
+                    still_open,
+                    now,
+                    expires: now + remaining.reset_after,
+                    is_bucket,
+                    is_held: snapshot.is_held(),
+                })
             })
         });
-        let Some((refund, open, now, expires, is_bucket, is_held)) = outcome else {
+        let Some(applied) = applied else {
             return false;
         };
-        // Sends the grants that are out now through this lock, so that they retry what is open.
-        if is_bucket
-            && open
-                .as_ref()
-                .map_or(refund.is_open, |open| !open.is_empty())
-        {
-            self.shared().refunds.advance_epoch();
-        }
-        match open {
-            Some(open) if open.is_empty() => {
-                if let Some(record) = records.by_key.get_mut(&key) {
-                    record.open = open;
-                }
+        let leaves_any_open = match &applied.still_open {
+            Some(open) => !open.is_empty(),
+            None => applied.refund.is_open,
+        };
+        if leaves_any_open {
+            if applied.is_bucket {
+                // The refunds of grants that are out now must come through this lock, so that they
+                // retry the open ones.
+                refunds.advance_epoch();
             }
-            Some(open) => records.keep(key, now, expires).open = open,
-            None => insert(
-                &mut records.keep(key, now, expires).open,
-                refund,
-                receipt.layout(),
-            ),
+            let record = records.keep(key, applied.now, applied.expires);
+            match applied.still_open {
+                Some(open) => record.open = open,
+                None => insert_if_open(&mut record.open, applied.refund),
+            }
+        } else if let (Some(none), Some(record)) =
+            (applied.still_open, records.by_key.get_mut(&key))
+        {
+            record.open = none;
         }
-        is_held
+        applied.is_held
     }
 
     /// Takes `excess` permits that were used without being booked.
@@ -188,51 +187,75 @@ impl Handle<'_> {
     }
 }
 
-fn apply(snapshot: &Snapshot<'_>, usage: &mut Usage, refund: &mut Refund, layout: NonZeroU32) {
-    refund.before = refund.before.filter(|_| layout == snapshot.config.layout);
+/// The refund of `amount` from `grant`, asked for while the limiter's refund epoch is `epoch`.
+fn refund_of(grant: &Grant, amount: u64, epoch: u32) -> Refund {
+    let receipt = grant.receipt;
+    Refund {
+        amount,
+        cost: grant.cost,
+        decided: receipt.decided,
+        start: receipt.decided + grant.delay,
+        end: receipt.decided + grant.remaining.reset_after,
+        before: Some(receipt.before),
+        layout: receipt.layout(),
+        change: None,
+        returned: 0,
+        is_open: true,
+        is_retry: false,
+        epoch_when_decided: receipt.epoch(),
+        epoch_when_asked: epoch.wrapping_add(1),
+        gaps: 0,
+    }
+}
+
+fn apply(snapshot: &Snapshot<'_>, usage: &mut Usage, refund: &mut Refund) {
+    if refund.layout != snapshot.config.layout {
+        refund.before = None;
+    }
     refund.change = snapshot.change();
     snapshot.rule().refund(usage, snapshot.now, refund);
     refund.is_retry = true;
 }
 
 /// How much the `open` refunds have returned since the grant of `refund` was decided.
-fn gaps_since(refund: &Refund, open: &[(Refund, NonZeroU32)]) -> u64 {
+fn gaps_since(refund: &Refund, open: &[Refund]) -> u64 {
     open.iter()
-        .filter(|(other, _)| other.is_open && refund.was_decided_before(other))
-        .fold(0, |sum, (other, _)| sum.saturating_add(other.returned))
+        .filter(|other| refund.was_decided_before(other))
+        .fold(0, |sum, other| sum.saturating_add(other.returned))
 }
 
-fn insert(open: &mut Open, refund: Refund, layout: NonZeroU32) {
+/// Keeps `open` in order of booking.
+fn insert_if_open(open: &mut Vec<Refund>, refund: Refund) {
     if refund.is_open {
         let order = |refund: &Refund| (refund.end, refund.before);
-        let index = open.partition_point(|(other, _)| order(other) <= order(&refund));
-        open.insert(index, (refund, layout));
+        let index = open.partition_point(|other| order(other) <= order(&refund));
+        open.insert(index, refund);
     }
 }
 
 /// Tries the open refunds again, latest booking first, until none gives back any more.
-fn apply_all(snapshot: &Snapshot<'_>, usage: &mut Usage, open: &mut Open) {
+fn retry_all(snapshot: &Snapshot<'_>, usage: &mut Usage, open: &mut Vec<Refund>) {
+    let is_bucket = snapshot.rule().is_bucket();
+    let gap_of = |refund: &Refund| refund.returned * u64::from(is_bucket && refund.is_open);
+    // Few refunds leave gaps, so a copy of those keeps a pass linear.
+    let those_with_gaps = |open: &[Refund]| -> Vec<Refund> {
+        open.iter()
+            .filter(|refund| gap_of(refund) > 0)
+            .copied()
+            .collect()
+    };
     loop {
-        let before = usage.state;
-        // Few refunds leave gaps, so a copy of those keeps a pass linear.
-        let with_gaps = |open: &Open| -> Open {
-            let has_gap = |(refund, _): &&(Refund, _)| refund.returned > 0 && refund.is_open;
-            let is_bucket = snapshot.rule().is_bucket();
-            let open = if is_bucket { &open[..] } else { &[] };
-            open.iter().filter(has_gap).copied().collect()
-        };
-        let mut gaps = with_gaps(open);
+        let (before, mut with_gaps) = (usage.state, those_with_gaps(open));
         for index in (0..open.len()).rev() {
-            let (refund, layout) = &mut open[index];
-            let returned = refund.returned;
-            refund.gaps = gaps_since(refund, &gaps).saturating_sub(returned);
-            apply(snapshot, usage, refund, *layout);
-            let has_gap = refund.is_open && refund.returned > 0;
-            if (returned > 0 && !has_gap) || (has_gap && refund.returned != returned) {
-                gaps = with_gaps(open);
+            let refund = &mut open[index];
+            let own_gap = gap_of(refund);
+            refund.gaps = gaps_since(refund, &with_gaps).saturating_sub(own_gap);
+            apply(snapshot, usage, refund);
+            if gap_of(refund) != own_gap {
+                with_gaps = those_with_gaps(open);
             }
         }
-        open.retain(|(refund, _)| refund.is_open);
+        open.retain(|refund| refund.is_open);
         if usage.state == before {
             return;
         }

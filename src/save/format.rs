@@ -55,8 +55,8 @@ record!(
         default_policy: Option<String>,
         own_policies: Vec<String>,
         pauses: Vec<Pause>,
-        keys: Vec<Limit>,
-        floors: Vec<Limit>,
+        keys: Vec<SavedLimit>,
+        floors: Vec<SavedLimit>,
     }
 );
 
@@ -78,7 +78,7 @@ record!(Pause {
 
 record!(
     /// What a key or a floor has used.
-    Limit {
+    SavedLimit {
         /// A key's fingerprint, or a floor's number.
         id: u64,
         /// Zero for the default, or a place among the own policies, counted from one.

@@ -6,9 +6,9 @@ use std::hash::{BuildHasher, Hash};
 use std::io::{Read, Write};
 
 use super::format::{Body, Keying};
-use super::reading::{Reading, check};
+use super::reading::Restorer;
 use super::sample::SampleKey;
-use super::writing::Writing;
+use super::writing::Saver;
 use crate::error::{Error, bail};
 use crate::keyed::KeyedLimiter;
 use crate::limiter::Limiter;
@@ -36,9 +36,9 @@ impl Limiter {
     ///
     /// If the writer fails.
     pub fn save(&self, writer: impl Write) -> Result<(), Error> {
-        let (mut writing, cell) = (Writing::new(&self.shared), self.handle().place.cell());
-        let limit = cell.and_then(|cell| writing.cell(cell.key, cell));
-        writing
+        let (mut saver, cell) = (Saver::new(&self.shared), self.handle().place.cell());
+        let limit = cell.and_then(|cell| saver.cell(cell.key, cell));
+        saver
             .finish(None, Vec::from_iter(limit), Vec::new())
             .write(writer)
     }
@@ -60,10 +60,8 @@ impl Limiter {
                 "the state was saved by a KeyedLimiter; restore it into one"
             );
         }
-        let reading = Reading::new(&self.shared, &body, check(&body)?, |change| {
-            self.change(change)
-        })?;
-        reading.into_whole(self.handle(), body);
+        let restorer = Restorer::new(&self.shared, &body, |change| self.change(change))?;
+        restorer.restore_whole(self.handle(), body);
         Ok(())
     }
 }
@@ -154,19 +152,19 @@ impl<K: ?Sized, S: BuildHasher + 'static> KeyedLimiter<K, S> {
     }
 
     fn save_sampled(&self, writer: impl Write, sample: &impl Hash) -> Result<(), Error> {
-        let (table, mut writing) = (&self.table, Writing::new(&self.table.shared));
+        let (table, mut saver) = (&self.table, Saver::new(&self.table.shared));
         // A floor rises before its key gives up a slot. So with the keys first, one that is
         // evicted meanwhile is found in its floor.
         let keys = table
             .keys()
-            .filter_map(|cell| writing.cell(cell.key, cell))
+            .filter_map(|cell| saver.cell(cell.key, cell))
             .collect();
         let mut floors = Vec::new();
         for (number, cell) in table.floors().enumerate() {
-            floors.extend(writing.cell(number as u64, cell));
+            floors.extend(saver.cell(number as u64, cell));
             for (config, usage) in table.floors.own(number) {
                 let now = table.shared.clock.read();
-                floors.extend(writing.limit(number as u64, &config, &usage, now));
+                floors.extend(saver.limit(number as u64, &config, &usage, now));
             }
         }
         let keying = Keying {
@@ -174,7 +172,7 @@ impl<K: ?Sized, S: BuildHasher + 'static> KeyedLimiter<K, S> {
             sample_hash: self.hasher.hash_one(sample),
             floor_count: table.floors.len() as u32,
         };
-        writing.finish(Some(keying), keys, floors).write(writer)
+        saver.finish(Some(keying), keys, floors).write(writer)
     }
 
     fn restore_sampled(&mut self, reader: impl Read, sample: &impl Hash) -> Result<(), Error> {
@@ -187,16 +185,14 @@ impl<K: ?Sized, S: BuildHasher + 'static> KeyedLimiter<K, S> {
         };
         let (hasher, floor_count) = (self.hasher_for(keying, sample)?, keying.floor_count);
         let table = &self.table;
-        let reading = Reading::new(&table.shared, &body, check(&body)?, |change| {
-            table.change(change)
-        })?;
+        let restorer = Restorer::new(&table.shared, &body, |change| table.change(change))?;
         if let Some((own, saved)) = (&mut self.hasher as &mut dyn Any)
             .downcast_mut()
             .zip(hasher)
         {
             *own = saved;
         }
-        reading.into_table(table, body, floor_count);
+        restorer.restore_table(table, body, floor_count);
         Ok(())
     }
 

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use super::format::{Body, Limit, Pause, damaged};
+use super::format::{Body, Pause, SavedLimit, damaged};
 use crate::algorithm::{Rule, Usage};
 use crate::engine::{Change, Config, Hold, Shared, Snapshot, Step};
 use crate::error::Error;
@@ -13,44 +13,61 @@ use crate::sync::lock;
 use crate::table::{Floors, Table};
 use crate::time::Nanos;
 
-/// A saved policy, and the largest count under it that a word must have room for.
-pub(super) type Policies = Vec<Option<(Policy, u64)>>;
+/// A policy that the file names.
+#[derive(Clone, Copy)]
+struct SavedPolicy {
+    policy: Policy,
+    /// The largest saved count that a word under it must have room for.
+    widest: u64,
+    /// The largest count that its algorithm can hold.
+    most_counted: u64,
+    has_counts: bool,
+}
 
-/// Checks all that the checksum does not vouch for, and reads the policies.
-pub(super) fn check(body: &Body) -> Result<Policies, Error> {
+impl SavedPolicy {
+    fn parse(text: &str) -> Result<Self, Error> {
+        let policy = text.parse::<Policy>();
+        let policy = policy.map_err(|error| error.context("a saved policy cannot be used"))?;
+        let rate = policy
+            .rate()
+            .ok_or_else(|| damaged("a policy has no rate"))?;
+        let rule = Rule::new(policy, rate.amount());
+        Ok(Self {
+            policy,
+            widest: 0,
+            most_counted: rule.most_counted(),
+            has_counts: rule.has_counts(),
+        })
+    }
+}
+
+/// Checks all that the checksum does not vouch for, and returns the policies by their numbers.
+/// Number zero is the default, which is `None` if the limiter never had a rate.
+fn check(body: &Body) -> Result<Vec<Option<SavedPolicy>>, Error> {
     let own = body.own_policies.iter().map(Some);
     let mut policies = Vec::new();
     for text in [body.default_policy.as_ref()].into_iter().chain(own) {
-        let policy = text.map(|text| text.parse::<Policy>()).transpose();
-        let policy = policy.map_err(|error| error.context("a saved policy cannot be used"))?;
-        policies.push(match policy.map(|policy| (policy, policy.rate())) {
-            Some((policy, Some(rate))) => {
-                let rule = Rule::new(policy, rate.amount());
-                Some((policy, 0, rule.most_counted(), rule.has_counts()))
-            }
-            Some((_, None)) => return Err(damaged("a policy has no rate")),
-            None => None,
-        });
+        policies.push(text.map(|text| SavedPolicy::parse(text)).transpose()?);
     }
     for limit in body.keys.iter().chain(&body.floors) {
-        let Some(Some((_, widest, most, has_counts))) = policies.get_mut(limit.policy as usize)
-        else {
+        let Some(Some(saved)) = policies.get_mut(limit.policy as usize) else {
             return Err(damaged("a limit has no policy"));
         };
         let counts = limit.spent.iter().map(|spent| spent.count);
-        if counts.clone().fold(0, u64::saturating_add) > *most {
+        if counts.clone().fold(0, u64::saturating_add) > saved.most_counted {
             return Err(damaged("a count is out of range"));
         }
         if !limit.spent.is_sorted_by_key(|spent| spent.until) {
             return Err(damaged("times are out of order"));
         }
-        if *has_counts {
-            *widest = counts.fold(*widest, u64::max);
+        if saved.has_counts {
+            saved.widest = counts.fold(saved.widest, u64::max);
         }
     }
     let floor_count = body.keying.as_ref().map_or(0, |keying| keying.floor_count);
     let keys = body.keys.iter().map(|key| key.id);
     let mut keys = keys.chain(body.pauses.iter().map(|pause| pause.key));
+    // Every fingerprint is odd.
     if keys.any(|key| key % 2 == 0)
         || body
             .floors
@@ -59,18 +76,15 @@ pub(super) fn check(body: &Body) -> Result<Policies, Error> {
     {
         return Err(damaged("a key or a floor is out of range"));
     }
-    let policies = policies.into_iter();
-    Ok(policies
-        .map(|policy| policy.map(|(policy, widest, ..)| (policy, widest)))
-        .collect())
+    Ok(policies)
 }
 
-pub(super) struct Reading<'a> {
+pub(super) struct Restorer<'a> {
     shared: &'a Shared,
     now: Nanos,
     /// The time in the file's terms that `now` stands for.
     file_now: Nanos,
-    /// Whether the file's clock has gone on to the limiter's, and not back.
+    /// Whether the limiter's clock counts from the same zero as the file's, and is not behind it.
     is_continuous: bool,
     /// One for each saved policy.
     configs: Vec<Option<Arc<Config>>>,
@@ -84,7 +98,7 @@ struct Restored<'a> {
 }
 
 impl Restored<'_> {
-    /// Merges it into `limit`. A policy that a key has been given since the start stays.
+    /// Merges it into `limit`. A key that already has its own policy here keeps that.
     fn merge_into(&self, limit: &Snapshot<'_>) -> Step<()> {
         let (saved, live) = (self.config, limit.config);
         let is_wider = live.policy == saved.policy && live.widest < saved.widest;
@@ -98,16 +112,16 @@ impl Restored<'_> {
     }
 }
 
-impl<'a> Reading<'a> {
-    /// `change` is the limiter's way to change its default config. If that fails, nothing has
-    /// changed, and nothing can fail after it.
+impl<'a> Restorer<'a> {
+    /// Checks `body`, and uses `change` to make room for its counts in the default config. On an
+    /// error the limiter is as it was, and nothing can fail after this.
     pub fn new(
         shared: &'a Shared,
         body: &Body,
-        policies: Policies,
         change: impl FnOnce(Change) -> Result<(), Error>,
     ) -> Result<Self, Error> {
-        if let Some((policy, widest)) = policies[0] {
+        let policies = check(body)?;
+        if let Some(SavedPolicy { policy, widest, .. }) = policies[0] {
             change(Change::RoomFor(policy, widest)).map_err(|error| {
                 error.context(format_args!(
                     "the state was saved under `{policy}`, so in this limiter"
@@ -115,8 +129,8 @@ impl<'a> Reading<'a> {
             })?;
         }
         let least = shared.configs.current().widest;
-        let config = |(number, policy): (usize, Option<(Policy, u64)>)| {
-            let (policy, widest) = policy?;
+        let config = |(number, policy): (usize, Option<SavedPolicy>)| {
+            let SavedPolicy { policy, widest, .. } = policy?;
             // Keys share the config that their next call will look for.
             let is_shared = number > 0 && shared.configs.current().accepts(policy);
             Some(
@@ -142,15 +156,15 @@ impl<'a> Reading<'a> {
     }
 
     /// The limiter's clock at a time in the file, or zero for one before that clock began.
-    fn reading(&self, time: Nanos) -> Nanos {
+    fn clock_time(&self, time: Nanos) -> Nanos {
         let later = self.now + time.since(self.file_now);
         later.since(self.file_now.since(time)).min(Nanos::MAX)
     }
 
-    fn import(&self, limit: &mut Limit) -> Option<Restored<'_>> {
+    fn import(&self, limit: &mut SavedLimit) -> Option<Restored<'_>> {
         let config = self.configs[limit.policy as usize].as_ref()?;
         for spent in &mut limit.spent {
-            spent.until = self.reading(spent.until);
+            spent.until = self.clock_time(spent.until);
         }
         Some(Restored {
             usage: config
@@ -163,8 +177,8 @@ impl<'a> Reading<'a> {
 
     /// A paused key that has no slot is not given one. Its next call finds the pause by its key.
     fn pause(&self, place: Place<'_>, key: u64, pause: &Pause) {
-        let (shared, until) = (self.shared, self.reading(pause.until).max(Nanos(1)));
-        if self.reading(pause.forget_at) <= self.now {
+        let (shared, until) = (self.shared, self.clock_time(pause.until).max(Nanos(1)));
+        if self.clock_time(pause.forget_at) <= self.now {
             return;
         }
         let mut queues = lock(&shared.queues);
@@ -175,7 +189,7 @@ impl<'a> Reading<'a> {
             forget_at: hold
                 .forget_at
                 .max(resumed)
-                .max(self.reading(pause.forget_at)),
+                .max(self.clock_time(pause.forget_at)),
             ..hold
         };
         // The hold is written before the flag, so that a decision that sees the flag finds it.
@@ -185,7 +199,7 @@ impl<'a> Reading<'a> {
         }
     }
 
-    pub fn into_whole(self, handle: Handle<'_>, body: Body) {
+    pub fn restore_whole(self, handle: Handle<'_>, body: Body) {
         for pause in &body.pauses {
             self.pause(handle.place, handle.key(), pause);
         }
@@ -196,7 +210,7 @@ impl<'a> Reading<'a> {
         }
     }
 
-    pub fn into_table(self, table: &Table, body: Body, floor_count: u32) {
+    pub fn restore_table(self, table: &Table, body: Body, floor_count: u32) {
         for pause in &body.pauses {
             self.pause(Place::Key(table, pause.key), pause.key, pause);
         }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::format::{Body, Keying, Limit, Pause};
+use super::format::{Body, Keying, Pause, SavedLimit};
 use crate::algorithm::Usage;
 use crate::engine::{Cell, Config, Shared, Step};
 use crate::policy::Policy;
@@ -11,7 +11,7 @@ use crate::time::Nanos;
 /// How many times to try copying a log that other threads keep changing, before sealing it.
 const TRIES_UNSEALED: u32 = 4;
 
-pub(super) struct Writing<'a> {
+pub(super) struct Saver<'a> {
     shared: &'a Shared,
     /// The default config when the save began.
     default: Config,
@@ -20,7 +20,7 @@ pub(super) struct Writing<'a> {
     numbers: HashMap<Policy, u32>,
 }
 
-impl<'a> Writing<'a> {
+impl<'a> Saver<'a> {
     pub fn new(shared: &'a Shared) -> Self {
         Self {
             shared,
@@ -36,7 +36,7 @@ impl<'a> Writing<'a> {
     }
 
     /// What the cell has used, unless it is idle.
-    pub fn cell(&mut self, id: u64, cell: Cell<'_>) -> Option<Limit> {
+    pub fn cell(&mut self, id: u64, cell: Cell<'_>) -> Option<SavedLimit> {
         let mut tries = 0;
         let (config, usage, now) = cell.update(|limit| {
             tries += 1;
@@ -51,7 +51,13 @@ impl<'a> Writing<'a> {
     }
 
     /// `usage` as it is saved, unless it is idle.
-    pub fn limit(&mut self, id: u64, config: &Config, usage: &Usage, now: Nanos) -> Option<Limit> {
+    pub fn limit(
+        &mut self,
+        id: u64,
+        config: &Config,
+        usage: &Usage,
+        now: Nanos,
+    ) -> Option<SavedLimit> {
         let is_default = config.number.is_some() && config.metered == self.default.metered;
         let (metered, mut spent) = (config.metered?, config.rule.export(usage, now)?);
         for spent in &mut spent {
@@ -63,7 +69,7 @@ impl<'a> Writing<'a> {
         } else {
             self.number_of(metered)
         };
-        Some(Limit { id, policy, spent })
+        Some(SavedLimit { id, policy, spent })
     }
 
     fn number_of(&mut self, policy: Policy) -> u32 {
@@ -73,7 +79,12 @@ impl<'a> Writing<'a> {
         })
     }
 
-    pub fn finish(self, keying: Option<Keying>, keys: Vec<Limit>, floors: Vec<Limit>) -> Body {
+    pub fn finish(
+        self,
+        keying: Option<Keying>,
+        keys: Vec<SavedLimit>,
+        floors: Vec<SavedLimit>,
+    ) -> Body {
         let (holds, now) = (self.shared.holds.all(), self.shared.clock.read());
         let holds = holds.into_iter().filter(|(_, hold)| hold.forget_at > now);
         let pauses = holds.map(|(key, hold)| Pause {

@@ -25,7 +25,7 @@ use crate::time::Nanos;
 
 /// All leases together hold at most the burst divided by this. As much again can be counted as
 /// lent after it has been spent, so at most 1% of the burst is out of reach.
-const BURST_TO_POOL: u64 = 200;
+const POOLS_IN_BURST: u64 = 200;
 /// A lease for this many calls makes its renewal too cheap to matter.
 const CALLS_PER_LEASE: u64 = 1024;
 
@@ -50,8 +50,8 @@ pub struct ShardedLimiter {
     pool: CachePadded<Pool>,
     /// A thread that starts takes over the lease of one that has ended.
     leases: ThreadLocal<CachePadded<Lease>>,
-    /// The algorithm has no leases, and no change of policy can give it any.
-    is_exact: bool,
+    /// Set for every algorithm but the token bucket. No change of policy can alter that.
+    never_leases: bool,
     /// How many leases there are. This and the next field only choose the size of leases, so they
     /// need no memory ordering.
     threads: AtomicU64,
@@ -70,12 +70,12 @@ struct Lease {
     share: Cell<u32>,
     /// The share to ask for at the next renewal.
     next_share: Cell<u32>,
-    bounds: Cell<Bounds>,
+    limits: Cell<LeaseLimits>,
 }
 
 /// What the policy of a lease's epoch allows.
 #[derive(Clone, Copy, Default)]
-struct Bounds {
+struct LeaseLimits {
     /// The most that all leases together may hold.
     pool: u32,
     burst: u64,
@@ -84,7 +84,7 @@ struct Bounds {
     is_unlimited: bool,
 }
 
-impl Bounds {
+impl LeaseLimits {
     /// Whether `cost` fits in the burst, but not in what leases may leave of it.
     fn needs_recall(self, cost: u64) -> bool {
         cost > self.burst - u64::from(self.pool) && cost <= self.burst
@@ -98,7 +98,7 @@ impl Bounds {
             };
         };
         Self {
-            pool: (burst / BURST_TO_POOL).try_into().unwrap_or(u32::MAX),
+            pool: (burst / POOLS_IN_BURST).try_into().unwrap_or(u32::MAX),
             burst,
             refill_time: rate.time_for(burst),
             ..Self::default()
@@ -115,7 +115,7 @@ impl ShardedLimiter {
     /// Starts with the whole allowance, on the given clock.
     pub fn with_clock(policy: Policy, clock: Clock) -> Self {
         Self {
-            is_exact: policy.rate().is_some() && !matches!(policy.0, Kind::TokenBucket { .. }),
+            never_leases: policy.rate().is_some() && !matches!(policy.0, Kind::TokenBucket { .. }),
             central: Limiter::with_clock(policy, clock),
             pool: CachePadded::default(),
             leases: ThreadLocal::default(),
@@ -158,7 +158,7 @@ impl ShardedLimiter {
         if let Some(remaining) = LeaseCache::spend(owner, cost) {
             return Ok(Grant::unbooked(cost, remaining));
         }
-        if self.is_exact {
+        if self.never_leases {
             // Returning the answer directly makes the compiler keep every answer in memory, which
             // slows the leased calls by a third.
             let grant = self.central.try_acquire(cost)?;
@@ -195,8 +195,8 @@ impl ShardedLimiter {
             let own = lease.map_or(0, |lease| {
                 lease.left.get() + LeaseCache::held(self.owner(loans.epoch))
             });
-            let central = less_lent(snapshot, loans.lent)
-                .filter(|_| snapshot.config.is_metered && !self.is_exact);
+            let central = central_less_lent(snapshot, loans.lent)
+                .filter(|_| snapshot.config.is_metered && !self.never_leases);
             Step::Return(central.map(|central| central.remaining().plus(own).permits))
         });
         leasable.unwrap_or_else(|| self.central.available())
@@ -232,13 +232,14 @@ impl ShardedLimiter {
         let lease = self.lease();
         let cached = LeaseCache::empty(self.owner(lease.epoch.get()));
         lease.left.set(lease.left.get() + cached);
-        let bounds = lease.bounds.get();
-        if lease.left.get() == 0 && !bounds.needs_recall(cost) && cost <= bounds.burst {
-            // Loans only limit how full the bucket counts, so they cannot change this refusal.
+        let limits = lease.limits.get();
+        if lease.left.get() == 0 && !limits.needs_recall(cost) && cost <= limits.burst {
+            // Leases only make the central bucket count as emptier, so what it refuses without
+            // them it also refuses with them. This way a refusal writes nothing.
             self.central.peek(cost)?;
         }
         let grant = self.renew(lease, cost)?;
-        if bounds.is_unlimited {
+        if limits.is_unlimited {
             lease.left.set(u64::MAX);
             lease.remaining.set(Remaining::NONE);
         }
@@ -256,27 +257,27 @@ impl ShardedLimiter {
                 remaining: Cell::new(Remaining::NONE),
                 share: Cell::new(0),
                 next_share: Cell::new(0),
-                bounds: Cell::default(),
+                limits: Cell::default(),
             })
         });
         if lease.epoch.replace(epoch) != epoch {
             lease.left.set(0);
             lease.share.set(0);
             lease.next_share.set(0);
-            lease.bounds.set(Bounds::of(self.policy()));
+            lease.limits.set(LeaseLimits::of(self.policy()));
         }
         lease
     }
 
     /// Takes what the call still needs, and a new lease with it.
     fn renew(&self, lease: &Lease, cost: u64) -> Decision {
-        let bounds = lease.bounds.get();
-        if bounds.needs_recall(cost) {
+        let limits = lease.limits.get();
+        if limits.needs_recall(cost) {
             // A cost this large cannot pass while permits are lent, and an idle thread may keep
             // its lease for ever. So leases are recalled, and stop until the bucket can be full.
             let now = self.central.shared.clock.read();
             self.no_leases_until
-                .fetch_max((now + bounds.refill_time.times(2)).0, Relaxed);
+                .fetch_max((now + limits.refill_time.times(2)).0, Relaxed);
             if self.pool.load().lent > 0 {
                 self.recall();
             }
@@ -285,7 +286,7 @@ impl ShardedLimiter {
         if wanted > lease.share.get()
             && self
                 .pool
-                .resize(epoch, lease.share.get(), wanted, bounds.pool)
+                .resize(epoch, lease.share.get(), wanted, limits.pool)
         {
             lease.share.set(wanted);
         }
@@ -315,12 +316,12 @@ impl ShardedLimiter {
             && left <= share.into()
             && self
                 .pool
-                .resize(epoch, lease.share.get(), share, bounds.pool)
+                .resize(epoch, lease.share.get(), share, limits.pool)
         {
             lease.share.set(share);
         }
         // A share starts small and doubles, so that a thread that seldom calls holds little.
-        let fair = u64::from(bounds.pool) / (2 * self.threads.load(Relaxed).max(2));
+        let fair = u64::from(limits.pool) / (2 * self.threads.load(Relaxed).max(2));
         let wanted = (2 * u64::from(share))
             .max(cost)
             .min(cost.saturating_mul(CALLS_PER_LEASE))
@@ -338,7 +339,7 @@ impl ShardedLimiter {
         self.pool.recall(|lent| {
             self.central
                 .handle()
-                .update(|snapshot| match less_lent(snapshot, lent) {
+                .update(|snapshot| match central_less_lent(snapshot, lent) {
                     Some(short) if lent > 0 => snapshot.set_state(short.state),
                     _ => Step::Return(()),
                 });
@@ -347,7 +348,7 @@ impl ShardedLimiter {
 }
 
 /// The central bucket, counted no fuller than its burst less what is lent.
-fn less_lent<'a>(snapshot: &Snapshot<'a>, lent: u32) -> Option<Snapshot<'a>> {
+fn central_less_lent<'a>(snapshot: &Snapshot<'a>, lent: u32) -> Option<Snapshot<'a>> {
     let bucket = snapshot.rule().as_bucket()?;
     Some(snapshot.with_state(bucket.short_of(snapshot.state, snapshot.now, lent.into())))
 }
@@ -361,7 +362,8 @@ fn pay_and_refill(
     left: u64,
     share: u64,
 ) -> Step<(Decision, u64)> {
-    let Some(central) = less_lent(snapshot, lent).filter(|_| snapshot.config.is_metered) else {
+    let Some(central) = central_less_lent(snapshot, lent).filter(|_| snapshot.config.is_metered)
+    else {
         return Handle::take_now(snapshot, cost).map(|decision| (decision, 0));
     };
     let needed = if cost > central.rule().bounds().max_cost {

@@ -10,7 +10,7 @@ use std::task::{Context, Poll, ready};
 use tokio::time::Sleep;
 
 use super::limits::{Each, Throttle};
-use super::portion::{is_leaky, quantum, when_alone};
+use super::portion::{is_leaky, portion_when_alone, quantum};
 use crate::algorithm::Remaining;
 use crate::decision::{Denied, Grant, Reason};
 use crate::operations::{Charge, Handle, Refused, TaskWaiter, try_first};
@@ -18,11 +18,11 @@ use crate::policy::{Kind, Policy};
 use crate::time::Nanos;
 
 /// How often a transfer tries again at a limit where it cannot queue, such as a `blocked` one.
-const WHILE_REFUSED: Nanos = Nanos::MILLISECOND.times(100);
+const RETRY_INTERVAL: Nanos = Nanos::MILLISECOND.times(100);
 /// How often a waiting transfer asks for a key's own policy.
-const WHILE_ON_OWN_POLICY: Nanos = Nanos::MILLISECOND.times(500);
+const OWN_POLICY_INTERVAL: Nanos = Nanos::MILLISECOND.times(500);
 /// For this long, the calls of one turn count as one call to a leaky bucket.
-const ONE_CALL: Nanos = Nanos::MILLISECOND.times(5);
+const LEAKY_CALL_SPAN: Nanos = Nanos::MILLISECOND.times(5);
 /// Transfers that share a window spread its permits over half its period, or over half of this if
 /// that is shorter.
 const LONGEST_SPREAD: Nanos = Nanos::MILLISECOND.times(1000);
@@ -34,14 +34,14 @@ const QUANTA_IN_LONGEST_TURN: u64 = 20;
 pub(super) struct Pacer {
     pub throttle: Throttle,
     /// Made at the first wait, so that a transfer that stays within its limits is small and quick.
-    line: Option<Box<Line>>,
+    sharing: Option<Box<Sharing>>,
     /// A stream's turn is one item, where a pipe's is as many bytes as its limits suggest.
     largest_turn: u64,
 }
 
 /// A transfer's place among those that share its limits. Times are by the first limit's clock.
 #[derive(Default)]
-struct Line {
+struct Sharing {
     /// Holds the ticket, from the wait for a turn until the end of that turn.
     waiter: Option<TaskWaiter>,
     is_queued: bool,
@@ -49,7 +49,7 @@ struct Line {
     /// Others have lately waited at one of its limits, and are expected until this time.
     shared_until: Nanos,
     /// When it may next take from a shared window.
-    rested_at: Nanos,
+    resume_at: Nanos,
     timer: Option<Pin<Box<Sleep>>>,
 }
 
@@ -61,6 +61,7 @@ struct Turn {
     receipts: Each<Grant>,
 }
 
+/// A grant of no cost with the same receipt, so that more can be settled against it.
 fn receipt(grant: &Grant) -> Grant {
     Grant { cost: 0, ..*grant }
 }
@@ -73,7 +74,7 @@ impl Pacer {
     pub fn new(throttle: Throttle, largest_turn: u64) -> Self {
         Self {
             throttle,
-            line: None,
+            sharing: None,
             largest_turn,
         }
     }
@@ -82,18 +83,18 @@ impl Pacer {
     #[inline]
     pub fn portion(&self, wanted: usize) -> usize {
         let shared = self
-            .line
+            .sharing
             .as_ref()
-            .filter(|line| line.shared_until > now(&self.throttle));
+            .filter(|sharing| sharing.shared_until > now(&self.throttle));
         let left = shared
-            .and_then(|line| line.turn.as_ref())
+            .and_then(|sharing| sharing.turn.as_ref())
             .map(|turn| turn.size - turn.moved);
         let most = (wanted as u64).min(left.unwrap_or(u64::MAX));
         self.throttle
             .handles()
             .fold(most, |most, handle| match shared {
                 Some(_) => most.min(quantum(handle.policy())),
-                None => when_alone(&handle, most),
+                None => portion_when_alone(&handle, most),
             }) as usize
     }
 
@@ -123,16 +124,16 @@ impl Pacer {
             grants.push(Grant::unbooked(0, Remaining::NONE));
         }
         let has_passed = charges.is_empty()
-            || self.line.is_none()
+            || self.sharing.is_none()
                 && try_first(&charges, &mut grants, std::time::Duration::MAX)
                     .is_some_and(|outcome| outcome.is_ok());
         if !has_passed {
-            let line = self.line.get_or_insert_default();
+            let sharing = self.sharing.get_or_insert_default();
             let recheck = self
                 .throttle
                 .has_own_policy()
-                .then_some(WHILE_ON_OWN_POLICY);
-            ready!(line.poll(
+                .then_some(OWN_POLICY_INTERVAL);
+            ready!(sharing.poll(
                 &mut charges,
                 &mut grants,
                 self.largest_turn,
@@ -145,10 +146,10 @@ impl Pacer {
         for (charge, grant) in charges.iter().zip(grants) {
             charge.handle.settle(grant, moved as u64);
         }
-        if let Some(line) = &mut self.line {
-            line.count(&charges, moved as u64);
-            if line.waiter.is_none() && line.shared_until <= now(&self.throttle) {
-                self.line = None;
+        if let Some(sharing) = &mut self.sharing {
+            sharing.count(&charges, moved as u64);
+            if sharing.waiter.is_none() && sharing.shared_until <= now(&self.throttle) {
+                self.sharing = None;
             }
         }
         Poll::Ready(Ok(outcome))
@@ -156,7 +157,12 @@ impl Pacer {
 
     /// Gives up its place in the queues, for a transfer that has nothing more to move.
     pub fn leave(&mut self) {
-        if let Some(waiter) = self.line.take().and_then(|line| line.waiter).as_mut() {
+        if let Some(waiter) = self
+            .sharing
+            .take()
+            .and_then(|sharing| sharing.waiter)
+            .as_mut()
+        {
             let charges: Each<_> = self
                 .throttle
                 .handles()
@@ -173,6 +179,7 @@ impl Drop for Pacer {
     }
 }
 
+/// The first limit's clock.
 fn now(throttle: &Throttle) -> Nanos {
     throttle
         .handles()
@@ -180,7 +187,7 @@ fn now(throttle: &Throttle) -> Nanos {
         .map_or(Nanos::ZERO, |handle| handle.shared().clock.read())
 }
 
-impl Line {
+impl Sharing {
     /// Fills `grants`. A grant may be for less than was asked, and is then settled for the rest.
     fn poll(
         &mut self,
@@ -191,14 +198,14 @@ impl Line {
         context: &mut Context<'_>,
     ) -> Poll<Result<(), Denied>> {
         let now = charges[0].handle.shared().clock.read();
-        // The bound keeps a clock that has stepped back from stretching the rest.
-        self.rested_at = self.rested_at.min(now + LONGEST_SPREAD);
-        if now < self.rested_at && !self.is_queued {
-            self.wake_after(self.rested_at.since(now), context);
+        // Without this bound, a clock that has stepped back would lengthen the wait.
+        self.resume_at = self.resume_at.min(now + LONGEST_SPREAD);
+        if now < self.resume_at && !self.is_queued {
+            self.wake_after(self.resume_at.since(now), context);
             return Poll::Pending;
         }
         if !self.is_queued {
-            self.look_for_others(charges, now);
+            self.note_other_waiters(charges, now);
         }
         for charge in charges.iter_mut() {
             charge.cost = self.cost_to_wait_for(charge, now);
@@ -208,14 +215,14 @@ impl Line {
             return Poll::Pending;
         };
         if let Err(Refused { denied, .. }) = outcome {
-            self.wake_after(denied.wait.min(WHILE_REFUSED), context);
+            self.wake_after(denied.wait.min(RETRY_INTERVAL), context);
             return match denied.reason() {
                 Reason::WrongAlgorithm => Poll::Ready(Err(denied)),
                 _ => Poll::Pending,
             };
         }
         self.timer = None;
-        self.look_for_others(charges, now);
+        self.note_other_waiters(charges, now);
         if let Some(turn) = &self.turn {
             for (grant, first) in grants.iter_mut().zip(&turn.receipts) {
                 if grant.cost == 0 {
@@ -238,7 +245,7 @@ impl Line {
     fn cost_to_wait_for(&self, charge: &Charge<'_>, now: Nanos) -> u64 {
         let policy = charge.handle.policy();
         let continues_call = |turn: &Turn| {
-            now < turn.began + ONE_CALL && turn.moved + charge.cost <= quantum(policy)
+            now < turn.began + LEAKY_CALL_SPAN && turn.moved + charge.cost <= quantum(policy)
         };
         // A leaky bucket is empty between any two small calls, and the next in line would get in.
         if is_leaky(policy) && !self.is_queued && self.turn.as_ref().is_some_and(continues_call) {
@@ -267,11 +274,9 @@ impl Line {
         outcome
     }
 
-    fn look_for_others(&mut self, charges: &[Charge<'_>], now: Nanos) {
+    fn note_other_waiters(&mut self, charges: &[Charge<'_>], now: Nanos) {
         for Charge { handle, .. } in charges.iter().filter(|charge| has_waiters(&charge.handle)) {
-            let span = window_period(handle.policy())
-                .unwrap_or(Nanos::ZERO)
-                .min(LONGEST_SPREAD);
+            let span = spread_of(handle.policy()).unwrap_or(Nanos::ZERO);
             self.shared_until = self.shared_until.max(now + span + LONGEST_SPREAD);
         }
     }
@@ -289,7 +294,7 @@ impl Line {
         }
         let time_for = |charge: &Charge<'_>| {
             let policy = charge.handle.policy();
-            let spread = window_period(policy)?.min(LONGEST_SPREAD);
+            let spread = spread_of(policy)?;
             Some(Nanos(
                 spread.0.saturating_mul(moved) / policy.max_cost() / 2,
             ))
@@ -297,7 +302,7 @@ impl Line {
         if let Some(time) = charges.iter().filter_map(time_for).max() {
             let now = charges[0].handle.shared().clock.read();
             if now < self.shared_until {
-                self.rested_at = self.rested_at.max(now.since(TIMER_SLACK)) + time;
+                self.resume_at = self.resume_at.max(now.since(TIMER_SLACK)) + time;
             }
         }
     }
@@ -324,10 +329,10 @@ fn turn_size(charges: &[Charge<'_>]) -> u64 {
     }
 }
 
-/// The period of a window or a log.
-fn window_period(policy: Policy) -> Option<Nanos> {
+/// The period of a window or a log, up to [`LONGEST_SPREAD`].
+fn spread_of(policy: Policy) -> Option<Nanos> {
     match policy.0 {
         Kind::TokenBucket { .. } | Kind::LeakyBucket { .. } => None,
-        _ => policy.rate().map(|rate| rate.nanos()),
+        _ => policy.rate().map(|rate| rate.nanos().min(LONGEST_SPREAD)),
     }
 }

@@ -32,7 +32,7 @@ pub(super) fn quantum(policy: Policy) -> u64 {
 
 /// How much of `wanted` one call may move at a limit that nobody else is waiting for.
 #[inline]
-pub(super) fn when_alone(handle: &Handle<'_>, wanted: u64) -> u64 {
+pub(super) fn portion_when_alone(handle: &Handle<'_>, wanted: u64) -> u64 {
     let policy = handle.policy();
     let quantum = quantum(policy);
     if wanted <= quantum || is_leaky(policy) {
