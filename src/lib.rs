@@ -43,7 +43,8 @@
 //!
 //! 1. **Never over.** No race between threads, idle time or huge cost admits more than the policy
 //!    allows. The exceptions:
-//!    - Permits that you give back, by a refund or a reset, can be spent again.
+//!    - Permits that you give back, by a refund or a reset, can be spent again. With reservations
+//!      ahead, a token bucket may let refunded permits pass on top of its burst.
 //!    - Timers fire late, so a bucket lets callers who have waited catch up on as much as 5 ms.
 //!    - A clock that jumps forward counts as time that has passed. A jump back is safe for a year
 //!      on ordinary policies, and for 10 s on all of them.
