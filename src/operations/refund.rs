@@ -92,6 +92,12 @@ impl Handle<'_> {
     fn give_back_under_lock(&self, grant: &Grant, amount: u64) -> bool {
         let (refunds, key) = (&self.shared().refunds, self.key());
         let mut records = refunds.lock(key);
+        if grant.receipt.epoch() == refunds.epoch()
+            && !records.by_key.contains_key(&key)
+            && self.give_back_in_word(grant, amount)
+        {
+            return false;
+        }
         let applied = self.adjust(|snapshot| {
             let (now, is_bucket) = (snapshot.now, snapshot.rule().is_bucket());
             let mut refund = refund_of(grant, amount, refunds.epoch());
@@ -151,6 +157,28 @@ impl Handle<'_> {
             record.open = none;
         }
         applied.is_held
+    }
+
+    /// The usual refund on a window, for a key that has not been reset and has no refund open.
+    /// Tells whether this was one. The caller holds the lock, so that no reset comes in between.
+    fn give_back_in_word(&self, grant: &Grant, amount: u64) -> bool {
+        let Some(cell) = self.place.cell().filter(|_| self.policy.is_none()) else {
+            return false;
+        };
+        cell.change_in_word(|config, state| {
+            if !config.rule.has_counts() || config.layout != grant.receipt.layout() {
+                return None;
+            }
+            let (mut usage, mut refund) = (
+                Usage::from(state),
+                refund_of(grant, amount, grant.receipt.epoch()),
+            );
+            refund.change = config.change;
+            config
+                .rule
+                .refund(&mut usage, cell.shared.clock.read(), &mut refund);
+            (!refund.is_open).then_some(usage.state)
+        })
     }
 
     /// Takes `excess` permits that were used without being booked.
