@@ -267,6 +267,66 @@ fn ten_thousand_plans_are_served_at_once() {
     }
 }
 
+/// A limiter keeps its first 1,024 plans and its first eight defaults in another way than the rest.
+#[test]
+fn late_plans_and_late_defaults_answer_like_early_ones() {
+    const PLANS: usize = 1500;
+    for index in 0..7 {
+        let text = |amount: usize| every_algorithm(&format!("{amount}/s"))[index].clone();
+        let (limiter, time) = keyed(&text(10), 10_000);
+        let whole = |amount| Limiter::with_clock(policy(&text(amount)), time.clock());
+        let (default, beside) = (whole(10), whole(1000));
+        let plans: Vec<_> = (10..10 + PLANS).map(whole).collect();
+        let rng = &mut Rng::with_seed(index as u64);
+        for change in 0..20 {
+            let next = policy(&text(9 + change % 2));
+            limiter.set_policy(next).unwrap();
+            default.set_policy(next).unwrap();
+            for _ in 0..5 {
+                time.advance(MS * rng.u32(1..40));
+                let got = all([limiter.charge(&0, 1), beside.charge(1)]).try_acquire();
+                let got = got.map(|[got, _]| got).map_err(|refused| refused.denied());
+                let expected = default.try_acquire(1);
+                assert_eq!(answer(got), answer(expected), "{next}, change {change}");
+            }
+            for (key, whole) in (1..).zip(&plans) {
+                let plan = whole.policy();
+                let key = limiter.key(&key).with_policy(plan);
+                let (cost, max_wait) = (rng.u64(1..=plan.max_cost() / 2), SECOND * rng.u32(..2));
+                let (got, expected) = (key.reserve(cost, max_wait), whole.reserve(cost, max_wait));
+                assert_eq!(got.is_ok(), expected.is_ok(), "{plan}, change {change}");
+                if let (Ok(got), Ok(expected), 0) = (got, expected, rng.u8(..4)) {
+                    key.refund(got);
+                    whole.refund(expected);
+                }
+                assert_eq!(
+                    (key.available(), answer(key.peek(cost))),
+                    (whole.available(), answer(whole.peek(cost))),
+                    "{plan}, change {change}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_key_keeps_its_plan_when_the_first_default_with_a_rate_has_another_algorithm() {
+    for plan in every_algorithm("10/min").map(|text| policy(&text)) {
+        let (limiter, time) = keyed("blocked", 10);
+        let key = limiter.key(&1).with_policy(plan);
+        let whole = Limiter::with_clock(plan, time.clock());
+        key.try_acquire(1).and(whole.try_acquire(1)).unwrap();
+        limiter.set_policy(policy("fixed_window 5/s")).unwrap();
+        // The pause sends the second call down the slow path.
+        for pause in [Duration::ZERO, SECOND] {
+            key.pause_for(pause);
+            whole.pause_for(pause);
+            let (got, expected) = (key.reserve(1, SECOND * 60), whole.reserve(1, SECOND * 60));
+            assert_eq!(answer(got), answer(expected), "{plan}, {pause:?}");
+        }
+    }
+}
+
 #[test]
 fn a_plan_of_another_algorithm_is_refused_and_changes_nothing() {
     for text in every_algorithm("10/min") {

@@ -31,7 +31,10 @@ fn shut_by(snapshot: &Snapshot<'_>, policy: Policy) -> Option<Reason> {
     if policy == Policy::blocked() {
         Some(Reason::Blocked)
     } else {
-        (!snapshot.default.accepts(policy)).then_some(Reason::WrongAlgorithm)
+        // A key may have got its policy before the limiter had an algorithm. It keeps that policy,
+        // as it does on the fast paths.
+        let is_allowed = snapshot.default.accepts(policy) || snapshot.config.policy == policy;
+        (!is_allowed).then_some(Reason::WrongAlgorithm)
     }
 }
 
