@@ -3,7 +3,10 @@
 use once_cell::race::OnceBox;
 
 #[cfg(all(test, not(tickgate_loom)))]
-pub(crate) use crate::stalls::atomic::{ArcSwapOption, AtomicU64};
+pub(crate) use crate::stalls::atomic::{ArcSwapOption, AtomicU16, AtomicU64};
+// These are only in a `LazyArray`, whose `OnceBox` loom cannot see, so loom gets the real ones.
+#[cfg(any(not(test), tickgate_loom))]
+pub(crate) use std::sync::atomic::AtomicU16;
 #[cfg(not(tickgate_loom))]
 pub(crate) use {
     ::thread_local::ThreadLocal,

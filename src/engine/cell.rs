@@ -109,15 +109,8 @@ impl<'a> Cell<'a> {
                 if seen.is_claimed() || !self.is_tenant(seen) {
                     return Next::Return(Err(Interrupted::Evicted));
                 }
-                // The key may have been evicted, and have come back under another policy.
-                let has_other_config = || {
-                    !seen.has_generation_of(mask)
-                        || seen.is_own()
-                            && self
-                                .own_config()
-                                .is_none_or(|own| own.place != config.place)
-                };
-                let has_moved = heap.is_none() && (seen.is_sealed() || has_other_config());
+                let has_moved =
+                    heap.is_none() && (seen.is_sealed() || !self.is_under(seen, config));
                 if has_moved || !self.shared.configs.is_current(&default) {
                     return Next::Return(Err(Interrupted::Moved));
                 }
@@ -159,12 +152,23 @@ impl<'a> Cell<'a> {
             .is_none_or(|tenant| seen != Packed::VACANT && tenant.load(Acquire) == self.key)
     }
 
-    /// The config of a word that [`is_own`](Packed::is_own). If the slot has changed hands since the
-    /// word was loaded this is another's, but then the word has changed too.
+    /// Whether `seen`, a value of the cell's own word, is under `config`.
+    ///
+    /// All of keys' own configs have the same flags in the word, so the slot's index is compared too.
+    /// Otherwise a stalled call would misread a key that was evicted and came back under another.
+    #[inline]
+    fn is_under(self, seen: Packed, config: &Config) -> bool {
+        let is_config = |own: &Arc<Config>| own.kept_index == config.kept_index;
+        seen.has_generation_of(config.mask)
+            && (!seen.is_own() || self.own_config().is_some_and(is_config))
+    }
+
+    /// The config of a word that [`is_own`](Packed::is_own). The slot may have changed hands since
+    /// the word was loaded, so the caller must swap or reload the word before it trusts this.
     #[inline]
     pub(super) fn own_config(self) -> Option<&'a Arc<Config>> {
-        let place = self.shared.own_places.get(self.index)?.load(Acquire);
-        self.shared.configs.own_at(place)
+        let index = self.shared.own_indices.get(self.index)?.load(Acquire);
+        self.shared.configs.own_at(index)
     }
 
     /// The config that the state in the cell's own word is under.
@@ -237,7 +241,8 @@ impl<'a> Cell<'a> {
         Interrupted::Moved
     }
 
-    /// The caller keeps `old` alive, so its address cannot have been used again.
+    /// Swaps the heap state `old` for `next`. The caller keeps `old` alive, so no other heap state can
+    /// have its address.
     #[inline(never)]
     fn replace_heap(
         self,
@@ -254,10 +259,9 @@ impl<'a> Cell<'a> {
         is_replaced.then_some(()).ok_or(Interrupted::Moved)
     }
 
-    /// For the thread that has claimed the slot: frees the last key's heap state, and returns the
-    /// word that makes `initial` the new key's state.
+    /// Frees the last key's heap state. Only the thread that has claimed the slot may call this.
     #[inline]
-    pub fn install(self, initial: Initial) -> Packed {
+    pub fn free_heap(self) {
         if let Some(pointer) = self.shared.heaps.get(self.index)
             && let Some(leftover) = &*pointer.load()
         {
@@ -266,13 +270,20 @@ impl<'a> Cell<'a> {
             Word(&leftover.word).store(Packed::CLAIMED);
             pointer.store(None);
         }
+    }
+
+    /// Readies a slot that this thread has claimed, and returns the word to publish, which makes
+    /// `initial` the new key's state.
+    #[inline]
+    pub fn install(self, initial: Initial) -> Packed {
+        self.free_heap();
         match initial {
             Initial::Word(word) => word,
-            Initial::Own(word, place) => {
+            Initial::Own(word, index) => {
                 self.shared
-                    .own_places
+                    .own_indices
                     .get_or_allocate(self.index)
-                    .store(place, Release);
+                    .store(index, Release);
                 word
             }
             Initial::Heap(heap) => {

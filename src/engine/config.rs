@@ -15,14 +15,14 @@ use crate::policy::Policy;
 use crate::sync::{ArcSwapOption, AtomicU64, LazyArray, Loaded, Mutex, fence, lock};
 use crate::time::Nanos;
 
-/// How many default configs, and how many of keys' own, a limiter keeps for as long as it lives.
-/// Those are read with no reference counting. The race tests have few, so that they meet the rest.
-const KEPT: (usize, usize) = if cfg!(any(test, tickgate_loom)) {
-    (2, 2)
-} else {
-    (8, 1024)
-};
-/// How many places a key's own config may be kept in.
+/// The race tests keep few configs, so that they also reach those that are not kept.
+const IS_RACE_TEST: bool = cfg!(any(test, tickgate_loom));
+/// How many default configs a limiter keeps for as long as it lives. A kept config is read with no
+/// reference counting.
+const KEPT_DEFAULTS: usize = if IS_RACE_TEST { 2 } else { 8 };
+/// How many of keys' own configs it keeps in the same way.
+const KEPT_OWN: usize = if IS_RACE_TEST { 2 } else { 1024 };
+/// How many entries of the hash table of kept configs are tried for a key's own.
 const PROBES: usize = 8;
 /// How many more of keys' own configs are cached for other keys to share.
 const CACHED: usize = 128;
@@ -33,9 +33,9 @@ pub(crate) struct Config {
     pub rule: Rule,
     /// For a default config, how many changes came before it. `None` marks a key's own.
     pub number: Option<u64>,
-    /// For a key's own config, its place among those that are kept. Only a key whose config has one
-    /// can have its state in its slot's word.
-    pub place: Option<u16>,
+    /// For a key's own config, its index among those that are kept. A slot names its key's config by
+    /// this index, so a key whose config is not kept has its state on the heap.
+    pub kept_index: Option<u16>,
     pub mask: Mask,
     /// Equal for two configs that pack their state in the same way.
     pub layout: NonZeroU32,
@@ -57,14 +57,12 @@ pub(crate) struct Config {
 impl Config {
     fn new(policy: Policy, metered: Option<Policy>, widest: u64) -> Self {
         let metered = policy.rate().map(|_| policy).or(metered);
-        let widest = policy
-            .rate()
-            .map_or(widest, |rate| rate.amount().max(widest));
+        let widest = widen(widest, policy);
         let layout = hash((metered, widest));
         Self {
             rule: Rule::new(metered.unwrap_or(policy), widest),
             number: None,
-            place: None,
+            kept_index: None,
             mask: Mask::own(layout),
             layout: NonZeroU32::MIN | layout as u32,
             is_metered: policy.rate().is_some(),
@@ -77,6 +75,12 @@ impl Config {
         }
     }
 
+    /// Whether this is for keys that have their own policy, and not a limiter's default.
+    #[inline]
+    pub fn is_own(&self) -> bool {
+        self.number.is_none()
+    }
+
     /// Whether a limit under this config may change to `policy`.
     pub fn accepts(&self, policy: Policy) -> bool {
         self.metered.is_none_or(|own| own.may_change_to(policy))
@@ -87,7 +91,7 @@ impl Config {
     pub fn decides_for(&self, own: Option<&Policy>, default: &Self) -> bool {
         match own {
             None if std::ptr::eq(self, default) => self.is_metered,
-            _ => self.number.is_none() && self.policy == *own.unwrap_or(&default.policy),
+            _ => self.is_own() && self.policy == *own.unwrap_or(&default.policy),
         }
     }
 
@@ -159,6 +163,13 @@ impl Config {
     }
 }
 
+/// The largest amount that a limit has had, once it has also had `policy`.
+fn widen(widest: u64, policy: Policy) -> u64 {
+    policy
+        .rate()
+        .map_or(widest, |rate| rate.amount().max(widest))
+}
+
 fn hash(value: impl std::hash::Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
 }
@@ -174,6 +185,7 @@ pub(crate) enum Change {
 /// A limiter's default config, as of when it was loaded.
 pub(crate) enum Current<'a> {
     Kept(&'a Arc<Config>),
+    /// The first config, and the latest if one has been published.
     Latest(&'a Arc<Config>, Loaded<Config>),
 }
 
@@ -192,13 +204,15 @@ impl Deref for Current<'_> {
 /// All of a limiter's configs.
 pub(crate) struct Configs {
     first: Arc<Config>,
-    /// The next few default configs, by their numbers. Each is here before `changes` says so.
-    later: LazyArray<OnceBox<Arc<Config>>>,
+    /// The other kept default configs, by number. Each is stored before `changes` reaches its number.
+    kept_defaults: LazyArray<OnceBox<Arc<Config>>>,
     /// How many changes have begun. It rises before `latest` is replaced.
     changes: AtomicU64,
     latest: ArcSwapOption<Config>,
-    own: LazyArray<OnceBox<Arc<Config>>>,
-    cached: LazyArray<ArcSwapOption<Config>>,
+    /// A hash table of keys' own configs. An entry is written once and never freed.
+    kept_own: LazyArray<OnceBox<Arc<Config>>>,
+    /// Keys' own configs that found no room there. A newer one replaces an older.
+    cached_own: LazyArray<ArcSwapOption<Config>>,
     setters: Mutex<()>,
 }
 
@@ -210,11 +224,11 @@ impl Configs {
                 mask: Mask::FIRST,
                 ..Config::new(policy, None, 0)
             }),
-            later: LazyArray::new(KEPT.0),
+            kept_defaults: LazyArray::new(KEPT_DEFAULTS),
             changes: AtomicU64::new(0),
             latest: ArcSwapOption::default(),
-            own: LazyArray::new(KEPT.1),
-            cached: LazyArray::new(CACHED),
+            kept_own: LazyArray::new(KEPT_OWN),
+            cached_own: LazyArray::new(CACHED),
             setters: Mutex::new(()),
         }
     }
@@ -224,12 +238,14 @@ impl Configs {
     pub(super) fn kept(&self) -> Option<&Arc<Config>> {
         match self.changes.load(Acquire) {
             0 => Some(&self.first),
-            number if number < KEPT.0 as u64 => self.later.get(number as usize)?.get(),
+            number if number < KEPT_DEFAULTS as u64 => {
+                self.kept_defaults.get(number as usize)?.get()
+            }
             _ => None,
         }
     }
 
-    /// As [`Self::current`], in a form that costs next to nothing for a config that is kept.
+    /// As [`Self::current`], but faster for a kept config. Any other is kept alive in `loaded`.
     #[inline(always)]
     pub fn current_in<'a>(&'a self, loaded: &'a mut Option<Loaded<Config>>) -> &'a Config {
         if let Some(kept) = self.kept() {
@@ -276,42 +292,39 @@ impl Configs {
 
     /// A config for a key that has its own `policy`.
     pub fn own(&self, policy: Policy, widest: u64) -> Arc<Config> {
-        let widest = policy
-            .rate()
-            .map_or(widest, |rate| rate.amount().max(widest));
+        let widest = widen(widest, policy);
         let start = hash((policy, widest)) as u32 as usize;
         let is_wanted = |config: &&Arc<Config>| (config.policy, config.widest) == (policy, widest);
-        let keep = |place: usize| {
-            self.own.get_or_allocate(place).get_or_init(|| {
-                let place = Some(place as u16);
+        let keep = |index: usize| {
+            self.kept_own.get_or_allocate(index).get_or_init(|| {
                 Box::new(Arc::new(Config {
-                    place,
+                    kept_index: Some(index as u16),
                     ..Config::new(policy, None, widest)
                 }))
             })
         };
-        let places = (0..PROBES).map(|probe| start.wrapping_add(probe) % KEPT.1);
-        if let Some(kept) = places.map(keep).find(is_wanted) {
+        let indices = (0..PROBES).map(|probe| start.wrapping_add(probe) % KEPT_OWN);
+        if let Some(kept) = indices.map(keep).find(is_wanted) {
             return kept.clone();
         }
-        let shared = self.cached.get_or_allocate(start % CACHED);
-        match &*shared.load() {
+        let cached = self.cached_own.get_or_allocate(start % CACHED);
+        match &*cached.load() {
             Some(config) if is_wanted(&config) => config.clone(),
             _ => {
                 let config = Arc::new(Config::new(policy, None, widest));
-                shared.store(Some(config.clone()));
+                cached.store(Some(config.clone()));
                 config
             }
         }
     }
 
-    /// The key's own config that is kept in `place`.
+    /// The key's own config that is kept at `index`.
     #[inline]
-    pub(super) fn own_at(&self, place: u16) -> Option<&Arc<Config>> {
-        self.own.get(place.into())?.get()
+    pub(super) fn own_at(&self, index: u16) -> Option<&Arc<Config>> {
+        self.kept_own.get(index.into())?.get()
     }
 
-    /// Makes the change to the default. `migrate_all` must then move every word to it, so that the
+    /// Publishes a new default config. `migrate_all` must then move every word to it, so that the
     /// next change finds no word that is two generations old.
     ///
     /// If a user's clock panics in `migrate_all`, that is run again, so no change is left half made.
@@ -345,9 +358,9 @@ impl Configs {
             ..old
         }));
         let next = Arc::new(next);
-        if number < KEPT.0 as u64 {
+        if number < KEPT_DEFAULTS as u64 {
             _ = self
-                .later
+                .kept_defaults
                 .get_or_allocate(number as usize)
                 .set(Box::new(next.clone()));
         }
@@ -362,6 +375,7 @@ impl Configs {
     }
 }
 
+/// Runs its function if it is dropped during a panic.
 struct OnPanic<'a>(&'a dyn Fn());
 
 impl Drop for OnPanic<'_> {

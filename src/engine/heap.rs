@@ -8,8 +8,9 @@ use super::word::Packed;
 use crate::algorithm::PeriodChange;
 use crate::sync::AtomicU64;
 
-/// Where a limit lives once it has a history or its own policy. Its first word is then sealed for
-/// good, and decisions update the word here instead.
+/// Where a limit lives once it has a history, has moved to or from a key's own policy, or has an own
+/// config that is not kept. Its first word is then sealed for good, and decisions update the word
+/// here instead.
 ///
 /// Whatever that word cannot express replaces the whole `HeapState`: seal the word, build a new one
 /// from the frozen state, and swap the pointer. A decision that meets the seal does the same with

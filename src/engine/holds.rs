@@ -62,12 +62,9 @@ struct Entries(Box<[Entry]>);
 impl Entries {
     /// The key's entry, or else the free one that it would get.
     fn find(&self, key: u64) -> &Entry {
-        let probes = ((key >> 32) as usize..).map(|index| &self.0[index & (self.0.len() - 1)]);
+        let mut probes = ((key >> 32) as usize..).map(|index| &self.0[index & (self.0.len() - 1)]);
         let is_end = |entry: &&Entry| [0, key].contains(&entry.key.load(Acquire));
-        probes
-            .into_iter()
-            .find(is_end)
-            .expect("half of the entries are free")
+        probes.find(is_end).expect("half of the entries are free")
     }
 }
 

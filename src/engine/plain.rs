@@ -30,6 +30,7 @@ pub(crate) enum Miss {
 #[derive(Clone, Copy)]
 struct Call<'a> {
     cell: Cell<'a>,
+    /// The limiter's default config, unless the word is under a key's own. Then it is that one.
     default: &'a Config,
     /// The config that the state is under.
     config: &'a Config,
@@ -67,7 +68,8 @@ impl Prepared<'_> {
 
 impl<'a> Cell<'a> {
     /// Works out taking `cost` now from a state that is in the cell's own word, under the default
-    /// policy, and fills in `grant`. It may pass by `reading`, an earlier one of the limit's clock.
+    /// policy, and fills in `grant`. `reading` is an earlier reading of the limit's clock, which is
+    /// used where it can only be stricter. `None` means that the call is refused or is not the usual one.
     #[inline(always)]
     pub fn prepare(
         self,
@@ -147,6 +149,7 @@ impl<'a> Cell<'a> {
         let Some(config) = self.own_config().filter(|config| config.policy == *policy) else {
             return otherwise(Miss::Declined);
         };
+        // A change of the default does not touch this word, so there is no need to check for one.
         let call = Call::new(self, config, None, request, intent);
         let is_plain = seen.is_plain(call.mask) && self.is_tenant(seen);
         call.try_once(&NoHistory, seen, is_plain, otherwise)
@@ -173,7 +176,7 @@ impl<'a> Cell<'a> {
                 .plain_state(seen, default)
                 .and_then(|state| change(default, state))
             {
-                Some(next) => Next::Swap(Packed::new(next, default.mask.for_key(self.key)), true),
+                Some(next) => Next::Swap(default.word(self.key, next), true),
                 None => Next::Return(false),
             },
         )
@@ -202,8 +205,8 @@ impl<'a> Cell<'a> {
         intent: Intent,
         otherwise: impl FnOnce(Miss) -> Decision,
     ) -> Decision {
-        let config = &mut None;
-        let (default, sealed) = (self.shared.configs.current_in(config), self.word.load());
+        let latest = &mut None;
+        let (default, sealed) = (self.shared.configs.current_in(latest), self.word.load());
         let Some(loaded) = self
             .shared
             .heaps
@@ -272,7 +275,8 @@ impl<'a> Call<'a> {
         (self.cell.tenant.is_none() && self.heap.is_none()) || self.word().load() == seen
     }
 
-    /// What to do with the word, given the verdict on `seen`. Returning false declines the call.
+    /// What to do with the word, given the verdict on `seen`. The outcome is false if the call is
+    /// declined.
     #[inline(always)]
     fn next(&self, algorithm: &impl Algorithm, seen: Packed, verdict: Verdict) -> Next<bool> {
         let mask = self.mask;

@@ -43,9 +43,9 @@ pub(crate) struct Queue {
     /// When the head has said that it will look again. Zero until it has said so.
     head_due: Nanos,
     /// When those at the front were last woken for an answer.
-    called_at: Nanos,
+    woken_at: Nanos,
     /// How many were woken then.
-    called: usize,
+    woken: usize,
     /// The waiter that has started a task to call [`Queues::patrol`] for this queue.
     pub patrolled_for: Option<Ticket>,
     /// That task, while it sleeps for so long that it must be told of a new head.
@@ -81,16 +81,16 @@ impl Queue {
     }
 
     /// Whoever must be told when the head's turn may come sooner than they expect.
-    fn patrols(&mut self) -> impl Iterator<Item = Waker> + use<> {
+    fn patrol_wakers(&mut self) -> impl Iterator<Item = Waker> + use<> {
         self.patrol
             .take()
             .into_iter()
             .chain(self.patrolling_thread())
     }
 
-    /// When the head's turn came, if a waiter before it has let that turn pass.
+    /// If a patrol has removed the last head for not answering, the time that its turn came.
     pub fn missed_turn(&self) -> Option<Nanos> {
-        (self.called > 1 && self.head_due > Nanos::ZERO).then_some(self.head_due)
+        (self.woken > 1 && self.head_due > Nanos::ZERO).then_some(self.head_due)
     }
 
     pub fn entry(&mut self, ticket: Ticket) -> Option<&mut Entry> {
@@ -147,9 +147,9 @@ impl Queues {
             queue.permits -= u128::from(entry.cost);
             wakeups.discard.push(entry.waker);
             if was_head {
-                (queue.head_due, queue.called) = (Nanos::ZERO, 0);
+                (queue.head_due, queue.woken) = (Nanos::ZERO, 0);
                 wakeups.wake.extend(queue.head());
-                wakeups.wake.extend(queue.patrols());
+                wakeups.wake.extend(queue.patrol_wakers());
             } else if was_first_thread {
                 wakeups.wake.extend(queue.patrolling_thread());
             }
@@ -169,7 +169,7 @@ impl Queues {
         if let Some(queue) = self.by_key.get_mut(&key) {
             queue.head_due = queue.head_due.min(read_clock().max(Nanos(1)));
             wakeups.wake.extend(queue.head());
-            wakeups.wake.extend(queue.patrols());
+            wakeups.wake.extend(queue.patrol_wakers());
             self.publish(holds, key);
         }
         wakeups
@@ -184,9 +184,9 @@ impl Queues {
             .filter(|queue| queue.is_head(ticket))
         {
             if due < queue.head_due {
-                wakeups.wake.extend(queue.patrols());
+                wakeups.wake.extend(queue.patrol_wakers());
             }
-            (queue.head_due, queue.called) = (due, 0);
+            (queue.head_due, queue.woken) = (due, 0);
             self.publish(holds, key);
         }
         wakeups
@@ -202,9 +202,9 @@ impl Queues {
         let Some(queue) = self.by_key.get_mut(&key) else {
             return (None, wakeups);
         };
-        let (called_at, called) = (queue.called_at, queue.called);
+        let (woken_at, woken) = (queue.woken_at, queue.woken);
         let next_look = match queue.waiters.first_key_value() {
-            Some((_, head)) if head.is_unanswered => called_at + GRACE,
+            Some((_, head)) if head.is_unanswered => woken_at + GRACE,
             Some((_, head)) if head.is_task => queue.head_due,
             _ => return (None, wakeups),
         };
@@ -223,9 +223,9 @@ impl Queues {
         let count = if wakeups.discard.is_empty() {
             1
         } else {
-            called.max(1).saturating_mul(FAN_OUT)
+            woken.max(1).saturating_mul(FAN_OUT)
         };
-        (queue.called_at, queue.called) = (now, count);
+        (queue.woken_at, queue.woken) = (now, count);
         for entry in queue.waiters.values_mut().take(count) {
             entry.is_unanswered = entry.is_task;
             wakeups.wake.push(entry.waker.clone());

@@ -1,7 +1,7 @@
 //! All that a limiter's limits have in common.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::config::{Change, Config, Configs};
 use super::heap::HeapState;
@@ -15,7 +15,7 @@ use crate::clock::Clock;
 use crate::decision::Receipt;
 use crate::error::Error;
 use crate::policy::Policy;
-use crate::sync::{ArcSwapOption, LazyArray, Mutex, lock};
+use crate::sync::{ArcSwapOption, AtomicU16, LazyArray, Mutex, lock};
 use crate::time::Nanos;
 
 const DEFAULT_MAX_WAITERS: usize = 100_000;
@@ -28,11 +28,11 @@ pub(crate) struct Shared {
     /// Tells this limiter's grants from any other's.
     pub id: u64,
     pub refunds: Refunds,
-    /// One for each word.
+    /// For each word that is sealed, the heap state that continues it.
     pub(super) heaps: LazyArray<ArcSwapOption<HeapState>>,
-    /// For each word that is under a key's own policy, the [`Config::place`] of that. It is written
-    /// only while the slot is claimed, and the word's own ordering publishes it.
-    pub(super) own_places: LazyArray<AtomicU16>,
+    /// For each word that is under a key's own policy, that config's [`Config::kept_index`]. It is
+    /// written only while the slot is claimed, and the word's own ordering publishes it.
+    pub(super) own_indices: LazyArray<AtomicU16>,
     /// The history of every limit that has none.
     pub(super) no_ring: Ring,
     pub budget: Arc<Budget>,
@@ -54,7 +54,7 @@ impl Shared {
                 .wrapping_mul(0x9e37_79b9_7f4a_7c15),
             refunds: Refunds::default(),
             heaps: LazyArray::new(words),
-            own_places: LazyArray::new(words),
+            own_indices: LazyArray::new(words),
             no_ring: Ring::default(),
             budget: Arc::default(),
             holds: Arc::default(),
@@ -64,7 +64,13 @@ impl Shared {
         }
     }
 
-    /// For a booking on `before`, which is a state of `key` under `config`.
+    /// Identifies the limit of `key` among those of all limiters. Its grants carry this.
+    #[inline]
+    pub fn owner(&self, key: u64) -> u64 {
+        self.id ^ key
+    }
+
+    /// The receipt for a booking on `before`, which is a state of `key` under `config`.
     #[inline]
     pub(super) fn receipt(
         &self,
@@ -75,7 +81,7 @@ impl Shared {
         epoch: u32,
     ) -> Receipt {
         Receipt {
-            owner: self.id ^ key,
+            owner: self.owner(key),
             decided: now,
             before,
             stamp: Receipt::stamp(epoch, config.layout),

@@ -6,7 +6,7 @@ use super::config::Config;
 use super::heap::HeapState;
 use super::ring::Ring;
 use super::shared::Shared;
-use super::word::{Mask, Packed, Word};
+use super::word::{Packed, Word};
 use crate::algorithm::{
     Algorithm, Batch, PeriodChange, Remaining, Request, Rule, State, Update, Usage, Verdict,
     dispatch,
@@ -45,7 +45,7 @@ impl<T> Step<T> {
 /// The first state of a key that is being given a slot.
 pub(crate) enum Initial {
     Word(Packed),
-    /// Under the key's own config, which is kept in that place.
+    /// Under the key's own config, with that config's [`Config::kept_index`].
     Own(Packed, u16),
     Heap(Arc<HeapState>),
 }
@@ -92,7 +92,7 @@ impl<'a> Snapshot<'a> {
         };
         let heap = match config.rule.pack(&usage) {
             Some(state) => {
-                (snapshot.state, snapshot.seen) = (state, snapshot.packed(state));
+                (snapshot.state, snapshot.seen) = (state, snapshot.packed(config, state));
                 None
             }
             None => Some(snapshot.build(usage, config, config.change)),
@@ -102,15 +102,14 @@ impl<'a> Snapshot<'a> {
             Step::Return(outcome) => Step::Return((outcome, None)),
             Step::Replace(heap, outcome) => Step::Return((outcome, Some(Initial::Heap(heap)))),
             Step::Swap(next, outcome) => {
-                let is_own = config.number.is_none();
                 let usage = || config.rule.usage(next.state(mask), &shared.no_ring, now);
-                let initial = match (&heap, config.place) {
+                let initial = match (&heap, config.kept_index) {
                     (Some(heap), _) => {
                         Word(&heap.word).store(next);
                         Initial::Heap(heap.clone())
                     }
-                    (None, Some(place)) => Initial::Own(next, place),
-                    (None, None) if is_own => Initial::Heap(
+                    (None, Some(index)) => Initial::Own(next, index),
+                    (None, None) if config.is_own() => Initial::Heap(
                         Snapshot {
                             seen: next,
                             ..snapshot
@@ -146,16 +145,13 @@ impl<'a> Snapshot<'a> {
         self.heap.map_or(&self.shared.no_ring, |heap| &heap.ring)
     }
 
+    /// The word that holds `state` under `config`, and keeps the held flag.
     #[inline]
-    fn mask(&self) -> Mask {
-        self.config.mask.for_key(self.key)
+    fn packed(&self, config: &Config, state: State) -> Packed {
+        config.word(self.key, state).with_held(self.is_held())
     }
 
-    #[inline]
-    fn packed(&self, state: State) -> Packed {
-        Packed::new(state, self.mask()).with_held(self.is_held())
-    }
-
+    /// The limit's last change of period.
     pub fn change(&self) -> Option<PeriodChange> {
         self.heap.map_or(self.config.change, |heap| heap.change)
     }
@@ -180,7 +176,7 @@ impl<'a> Snapshot<'a> {
     /// Whether the limit is under a default config that has been replaced.
     #[inline]
     pub fn is_outdated(&self) -> bool {
-        self.config.number.is_some() && self.config.number < self.default.number
+        !self.config.is_own() && self.config.number < self.default.number
     }
 
     /// Whether the word is still as it was seen. Only then is what was read from the ring right.
@@ -263,7 +259,7 @@ impl<'a> Snapshot<'a> {
 
     #[inline]
     pub fn set_state(&self, state: State) -> Step<()> {
-        Step::Swap(self.packed(state), ())
+        Step::Swap(self.packed(self.config, state), ())
     }
 
     pub fn set_held(&self, is_held: bool) -> Step<()> {
@@ -300,6 +296,8 @@ impl<'a> Snapshot<'a> {
         })
     }
 
+    /// Stores the edited usage under `config`: in the same word if it may go there, and otherwise in
+    /// a new heap state.
     fn rewrite<T>(
         &self,
         config: &Arc<Config>,
@@ -309,9 +307,10 @@ impl<'a> Snapshot<'a> {
         let is_frozen = self.seen.is_sealed() || self.word.is_none();
         let is_same_config = Arc::ptr_eq(config, self.config);
         let may_fit_word = match self.heap {
-            // A change of the default policy leaves a word under a key's own as it is, so nothing
-            // would stop a stalled thread from swapping in a word of an old generation.
-            None => is_same_config || (config.number.is_some() && self.config.number.is_some()),
+            // A move to a key's own config goes through the heap, because a slot's config index is
+            // written only under a claim. So does a move back: changes of the default leave the
+            // word alone, so a stalled thread could swap in a state that is two generations old.
+            None => is_same_config || (!config.is_own() && !self.config.is_own()),
             Some(_) => is_same_config && !config.rule.has_history(),
         };
         // Sealing comes before the copy, because a busy word would never hold still for one.
@@ -322,15 +321,14 @@ impl<'a> Snapshot<'a> {
         let outcome = edit(&mut usage);
         match config.rule.pack(&usage) {
             Some(state) if may_fit_word && !self.seen.is_sealed() => {
-                let next = Packed::new(state, config.mask.for_key(self.key));
-                Step::Swap(next.with_held(self.is_held()), outcome)
+                Step::Swap(self.packed(config, state), outcome)
             }
             _ if is_frozen => Step::Replace(self.build(usage, config, change), outcome),
             _ => Step::Seal,
         }
     }
 
-    /// A heap state to follow this one.
+    /// A heap state that holds `usage` under `config`, to take the place of this snapshot's state.
     pub(super) fn build(
         &self,
         mut usage: Usage,
@@ -346,9 +344,8 @@ impl<'a> Snapshot<'a> {
         } else {
             (usage.state, Ring::default())
         };
-        let word = Packed::new(state, config.mask.for_key(self.key)).with_held(self.is_held());
         Arc::new(HeapState {
-            word: word.into_atomic(),
+            word: self.packed(config, state).into_atomic(),
             origin: self.heap.map_or(self.seen.sealed(), |heap| heap.origin),
             config: config.clone(),
             ring,

@@ -31,7 +31,7 @@ pub(crate) struct Packed(u64);
 pub(crate) struct Mask(u64);
 
 impl Mask {
-    /// That of a limiter's first config.
+    /// The mask of a limiter's first config, which has no salt.
     pub const FIRST: Self = Self(0);
 
     /// For a key's own config.
@@ -71,12 +71,13 @@ impl Packed {
         State((self.0 ^ mask.0) & Self::STATE)
     }
 
-    /// Whether no flag is set, and the generation is the mask's.
+    /// Whether the word is not a claim, sealed or held, and has the mask's generation.
     #[inline]
     pub fn is_plain(self, mask: Mask) -> bool {
         self.0 ^ mask.0 <= Self::STATE
     }
 
+    /// A key's own policy counts as a third generation, besides the default's two.
     #[inline]
     pub fn has_generation_of(self, mask: Mask) -> bool {
         (self.0 ^ mask.0) & Self::OWN == 0

@@ -261,6 +261,7 @@ fn decide_without_slot(place: Place<'_>, request: Request, intent: Intent) -> De
             request.cost,
             #[inline(always)]
             |cell| {
+                // Nobody sees this refusal. It only sends the call on to `decide_any`.
                 cell.try_in_word(request, Intent::Take, |_| {
                     Err(Denied::never(Reason::Spent, Remaining::NONE))
                 })
@@ -284,13 +285,14 @@ fn decide_any(
         place,
         policy: policy.copied(),
     };
-    let moves_key = if request.cost == 0 {
+    // A cost of zero leaves the key under the policy that it has, as a peek does.
+    let move_intent = if request.cost == 0 {
         Intent::Peek
     } else {
         intent
     };
     let mut doubted = None;
-    handle.update_under_policy(moves_key, |snapshot| {
+    handle.update_under_policy(move_intent, |snapshot| {
         let policy = handle.policy_at(snapshot);
         let step = if snapshot.is_held() {
             let hold = snapshot.shared.holds.get(snapshot.key);

@@ -137,10 +137,10 @@ impl<'a> Handle<'a> {
         }
     }
 
-    /// What this limit's grants have for their owner.
+    /// As [`Shared::owner`], for this limit.
     #[inline]
     pub(crate) fn owner(&self) -> u64 {
-        self.shared().id ^ self.key()
+        self.shared().owner(self.key())
     }
 
     /// Runs `operation` on the limit, under whichever config it has.

@@ -149,6 +149,10 @@ pub(super) fn try_all(charges: &[Charge<'_>], grants: &mut [Grant]) -> Result<()
     }
 }
 
+/// As [`try_all`], for charges that are all on different limits.
+///
+/// A prepared booking fails to commit if its word has changed, and is then decided afresh. After a
+/// refusal, `grants` may hold bookings that were never made, and must not be refunded.
 fn try_each(charges: &[Charge<'_>], grants: &mut [Grant]) -> Result<(), Refused> {
     let mut prepared = [None; FEW];
     let is_prepared =
@@ -158,10 +162,8 @@ fn try_each(charges: &[Charge<'_>], grants: &mut [Grant]) -> Result<(), Refused>
         look_at_each(charges, |charge| charge.handle.peek(charge.cost).err())?;
     }
     take_in_turn(charges, grants, |index, grant| {
-        if !prepared
-            .get(index)
-            .is_some_and(|booking| booking.is_some_and(Prepared::commit))
-        {
+        let booking = prepared.get(index).copied().flatten();
+        if !booking.is_some_and(Prepared::commit) {
             *grant = charges[index]
                 .handle
                 .try_acquire_slowly(charges[index].cost)?;
@@ -301,7 +303,7 @@ impl<'a> Totals<'a> {
         Ok(())
     }
 
-    /// A total's refusal, as that of the first charge that is part of it.
+    /// Turns the refusal of a total into the refusal of the first charge that is part of it.
     pub fn original(&self, refused: Refused) -> Refused {
         let index = self
             .part_of

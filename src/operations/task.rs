@@ -15,7 +15,7 @@ use crate::engine::{Holds, Queues, Ticket};
 use crate::sync::{Mutex, lock};
 use crate::time::Nanos;
 
-/// Made only when there is a time to wait for, as most waiters in a long queue never have.
+/// The sleep is allocated only when there is a time to wait for. Most waiters in a long queue have none.
 #[derive(Default)]
 struct Timer(Option<Pin<Box<Sleep>>>);
 
@@ -78,6 +78,7 @@ impl TaskWaiter {
     }
 }
 
+/// Takes the waiter out of its queues when dropped, unless the waiter has been set to `None`.
 struct Leaving<'a, 'b>(Option<&'b mut Waiter>, &'b [Charge<'a>]);
 
 impl Drop for Leaving<'_, '_> {
@@ -93,7 +94,7 @@ struct Patrol {
     holds: Arc<Holds>,
     clock: Clock,
     key: u64,
-    /// That of the waiter who started it.
+    /// The ticket of the waiter who started it.
     ticket: Ticket,
     timer: Timer,
 }

@@ -7,7 +7,6 @@ use super::park::park_for;
 use super::several::{All, Charge, Charges, Refused, all, try_all};
 #[cfg(feature = "tokio")]
 use super::task::TaskWaiter;
-
 use crate::decision::{Decision, Denied, Grant, Reason};
 use crate::policy::Kind;
 
@@ -138,6 +137,7 @@ impl<'a, L: Charges<'a> + Send + Unpin> All<L> {
     }
 }
 
+/// The answer to a wait for a single charge.
 #[inline(always)]
 fn lone(outcome: Result<[Grant; 1], Refused>) -> Decision {
     outcome
@@ -230,9 +230,11 @@ impl<'a> Handle<'a> {
         Ok(())
     }
 
-    /// A leaky bucket lets a call go at its start, so it gets small parts, which make the caller
-    /// wait for nearly all of the cost. So does a sliding window, where a whole amount would have to
-    /// wait out two periods.
+    /// How much of `cost` to wait for next.
+    ///
+    /// A leaky bucket lets a call go before its cost is paid off, so only small parts make the caller
+    /// wait for nearly all of it. A sliding window also gets small parts, because its whole amount
+    /// would have to wait out two periods.
     fn next_part(&self, cost: u64) -> u64 {
         let policy = self.policy();
         let most = match policy.0 {
@@ -244,8 +246,8 @@ impl<'a> Handle<'a> {
     }
 }
 
-/// The permits that one part took. It is too large only if the policy has just been lowered, and
-/// then the next is smaller.
+/// The permits that one part took. A part is too large only if the policy has just been lowered.
+/// It then counts as zero, and the next part is sized for the new policy.
 fn taken_by(part: Decision) -> Result<u64, Denied> {
     match part {
         Err(denied) if denied.reason() == Reason::CostTooLarge => Ok(0),

@@ -42,10 +42,11 @@ pub(crate) struct Waiter {
     deadline: Nanos,
     /// When its timer was set for, or [`Nanos::MAX`] if it has none.
     due: Nanos,
-    /// The charges that cost anything, by index. A waiter keeps its place at each limit while it
-    /// waits for the next, so keys and slow limits come first: it holds fewest others up there.
+    /// The indices of the charges that cost anything, in the order that it joins their queues. It
+    /// keeps its place in each while it waits in the next. Keys and slow limits come first, so that
+    /// a throttled user does not hold up other users at a global limit.
     order: SmallVec<[u32; 4]>,
-    /// It is in the queues of this many of those.
+    /// How many of those queues it has joined.
     joined: usize,
     /// It joins a queue even if that is full.
     pub always_joins: bool,
@@ -53,9 +54,9 @@ pub(crate) struct Waiter {
 
 /// Where a waiter stands in one queue.
 enum Position {
-    /// With the time that its turn came, if that was before it knew.
+    /// It is first. If it has taken over a turn that another waiter missed, this is when that came.
     Head(Option<Nanos>),
-    /// With how long it may sleep, if it has to patrol the queue.
+    /// Others are ahead. If it has to patrol the queue, this is how long it may sleep.
     Behind(Option<Nanos>),
 }
 
@@ -114,10 +115,11 @@ impl Waiter {
     /// Gives up its places, and lets those behind move up.
     pub fn leave(&mut self, charges: &[Charge<'_>]) {
         let totals = Totals::of(charges);
-        self.keep_first(totals.as_ref().map_or(charges, |totals| &totals.charges), 0);
+        self.leave_all_but_first(totals.as_ref().map_or(charges, |totals| &totals.charges), 0);
     }
 
-    fn keep_first(&mut self, charges: &[Charge<'_>], count: usize) {
+    /// Leaves every queue but the first `count` in its order.
+    fn leave_all_but_first(&mut self, charges: &[Charge<'_>], count: usize) {
         for &index in &self.order[count..std::mem::replace(&mut self.joined, count)] {
             let handle = &charges[index as usize].handle;
             let wakeups = lock(&handle.shared().queues).leave(
@@ -129,6 +131,7 @@ impl Waiter {
         }
     }
 
+    /// As [`Self::poll`], for charges that are all on different limits.
     fn poll_distinct(
         &mut self,
         charges: &[Charge<'_>],
@@ -136,7 +139,7 @@ impl Waiter {
         grants: &mut [Grant],
     ) -> Turn {
         let clock = &charges[0].handle.shared().clock;
-        let patience = (self.deadline < Nanos::MAX).then(|| self.deadline.since(clock.read()));
+        let time_left = (self.deadline < Nanos::MAX).then(|| self.deadline.since(clock.read()));
         let mut late = match std::mem::replace(&mut self.due, Nanos::MAX) {
             Nanos::MAX => None,
             due => Some(clock.read().since(due)),
@@ -144,22 +147,22 @@ impl Waiter {
         let mut refusal = None;
         for position in 0..self.order.len() {
             let index = self.order[position] as usize;
-            let (charge, has_place) =
+            let (charge, skips_room_check) =
                 (&charges[index], self.always_joins || position < self.joined);
             self.joined = self.joined.max(position + 1);
-            match charge.join(self.ticket, sleeper, has_place) {
+            match charge.join(self.ticket, sleeper, skips_room_check) {
                 Err(denied) => return Turn::Done(Err(Refused { index, denied })),
-                Ok(Position::Behind(_)) if patience == Some(Nanos::ZERO) => {
+                Ok(Position::Behind(_)) if time_left == Some(Nanos::ZERO) => {
                     let queued = Denied::new(Reason::Queued, Nanos::ZERO, Remaining::NONE);
                     let denied = charge.handle.peek(charge.cost).err().unwrap_or(queued);
                     return Turn::Done(Err(Refused { index, denied }));
                 }
                 Ok(Position::Behind(patrol)) => {
-                    self.keep_first(charges, position + 1);
+                    self.leave_all_but_first(charges, position + 1);
                     let check_in = (position > 0 && sleeper.start_patrol.is_some())
                         .then_some(WHILE_QUEUED_ELSEWHERE);
                     check_in.inspect(|&time| self.set_due(charges, time));
-                    return Turn::Sleep([patience, patrol, check_in].into_iter().flatten().min());
+                    return Turn::Sleep([time_left, patrol, check_in].into_iter().flatten().min());
                 }
                 // A lone charge is simply tried.
                 Ok(Position::Head(missed)) if charges.len() == 1 => {
@@ -167,7 +170,7 @@ impl Waiter {
                 }
                 Ok(Position::Head(_)) => {
                     if let Err(denied) = charge.decide_at_head(late, Intent::Peek) {
-                        self.keep_first(charges, position + 1);
+                        self.leave_all_but_first(charges, position + 1);
                         refusal = Some(Refused { index, denied });
                         break;
                     }
@@ -188,7 +191,7 @@ impl Waiter {
             return Turn::Done(Ok(()));
         };
         match refused.retry_after().map(Nanos::from) {
-            Some(wait) if patience.is_none_or(|patience| wait <= patience) => {
+            Some(wait) if time_left.is_none_or(|time_left| wait <= time_left) => {
                 self.due = (before + wait).min(Nanos::MAX);
                 self.set_due(charges, wait);
                 Turn::Sleep(Some(wait))
@@ -222,7 +225,7 @@ impl Charge<'_> {
             && self.cost > 0
     }
 
-    /// The decision for the head of the queue, whose own timer was that `late`.
+    /// The decision for the head of the queue. `late` is how long after its due time it woke.
     ///
     /// A bucket charges it as of when it was due, so that the lateness of timers does not add up.
     /// Windows and logs are hard caps, and charge it now.
@@ -261,12 +264,12 @@ impl Charge<'_> {
         decision
     }
 
-    /// Joins the queue, or renews the waker there.
+    /// Joins the queue, or renews the waker there. A full queue refuses, unless it `skips_room_check`.
     fn join(
         &self,
         ticket: Ticket,
         sleeper: Sleeper<'_>,
-        has_place: bool,
+        skips_room_check: bool,
     ) -> Result<Position, Denied> {
         let (shared, key) = (self.handle.shared(), self.handle.key());
         // Declared before the lock so that it is dropped after it, since that runs a user's code.
@@ -280,7 +283,7 @@ impl Charge<'_> {
             _old_waker = std::mem::replace(&mut entry.waker, sleeper.waker.clone());
             entry.is_unanswered = false;
         } else {
-            if !has_place {
+            if !skips_room_check {
                 self.check_room(waiting)?;
             }
             let entry = Entry {

@@ -102,7 +102,7 @@ impl Restored<'_> {
     fn merge_into(&self, limit: &Snapshot<'_>) -> Step<()> {
         let (saved, live) = (self.config, limit.config);
         let is_wider = live.policy == saved.policy && live.widest < saved.widest;
-        let moves = self.is_own && (live.number.is_some() || is_wider);
+        let moves = self.is_own && (!live.is_own() || is_wider);
         let wide_enough = (moves && live.widest > saved.widest)
             .then(|| limit.shared.configs.own(saved.policy, live.widest));
         let config = wide_enough

@@ -58,7 +58,7 @@ impl<'a> Saver<'a> {
         usage: &Usage,
         now: Nanos,
     ) -> Option<SavedLimit> {
-        let is_default = config.number.is_some() && config.metered == self.default.metered;
+        let is_default = !config.is_own() && config.metered == self.default.metered;
         let (metered, mut spent) = (config.metered?, config.rule.export(usage, now)?);
         for spent in &mut spent {
             spent.until = self.file_time(spent.until);

@@ -64,6 +64,19 @@ impl AtomicU64 {
     }
 }
 
+#[derive(Default)]
+pub(crate) struct AtomicU16(AtomicU64);
+
+impl AtomicU16 {
+    pub fn load(&self, order: Ordering) -> u16 {
+        self.0.load(order) as u16
+    }
+
+    pub fn store(&self, value: u16, order: Ordering) {
+        self.0.store(value.into(), order);
+    }
+}
+
 pub(crate) struct ArcSwapOption<T>(arc_swap::ArcSwapOption<T>);
 
 impl<T> Default for ArcSwapOption<T> {

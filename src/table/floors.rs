@@ -25,10 +25,11 @@ type OwnFloor = (Arc<Config>, Usage);
 pub(crate) struct Floors {
     /// The floors under the default policy.
     words: Box<[AtomicU64]>,
-    /// Their place among the limiter's words.
+    /// The index of the first of them among the limiter's words.
     first_index: usize,
+    /// For each floor number, the floors under keys' own policies.
     own: LazyArray<ArcSwapOption<Vec<OwnFloor>>>,
-    /// Set before the first of those is written.
+    /// Nonzero once `own` may have anything in it. It is set before the first write there.
     has_own: AtomicU64,
     /// Spread over the floors so that threads seldom write the same count.
     evictions: Box<[AtomicU64]>,
@@ -169,7 +170,7 @@ impl Floors {
     #[inline]
     pub fn raised_by(&self, victim: &Snapshot<'_>, usage: &Usage) -> Option<Usage> {
         let merge = |floor: &Usage| victim.rule().merge(floor, usage, victim.now);
-        if victim.config.number.is_some() {
+        if !victim.config.is_own() {
             return self.default_floor(victim.shared, victim.key, victim.now, |config, floor| {
                 // A floor that has moved to a newer config cannot be read by the victim's rule,
                 // and might seem to cover it.
@@ -184,10 +185,8 @@ impl Floors {
             .own
             .get(self.number(victim.key))
             .map(ArcSwapOption::load);
-        let mut floors = floors
-            .iter()
-            .flat_map(|floors| floors.iter())
-            .flat_map(|floors| floors.iter());
+        let floors = floors.as_ref().and_then(|floors| floors.as_deref());
+        let mut floors = floors.into_iter().flatten();
         match floors.find(|(config, _)| config.is_same_rule(victim.config)) {
             Some((_, floor)) => merge(floor),
             None => merge(&Usage::default()),
@@ -197,7 +196,7 @@ impl Floors {
     /// Merges a key's usage into its floor. It fails if the default policy has just changed.
     pub fn raise(&self, victim: &Snapshot<'_>, usage: &Usage) -> bool {
         let (rule, now, number) = (victim.rule(), victim.now, self.number(victim.key));
-        if victim.config.number.is_none() {
+        if victim.config.is_own() {
             if self.raised_by(victim, usage).is_some() {
                 self.raise_own(number, victim.config, usage, now);
             }

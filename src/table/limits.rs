@@ -66,7 +66,8 @@ impl Table {
         (key != 0).then(|| self.cell(slot, key))
     }
 
-    /// The cell that the key probably has. [`Cell::attempt`] makes sure.
+    /// The cell that has the key's fingerprint. The slot may be changing hands, so whoever loads its
+    /// word must then check that it is still the key's.
     #[inline(always)]
     pub fn find(&self, key: u64) -> Option<Cell<'_>> {
         let slot = self
@@ -165,7 +166,8 @@ impl Table {
         self.floors.longest_lasting(&self.shared, key)
     }
 
-    /// `None` asks for another search, because the key may have a slot by now.
+    /// Runs `operation` for a key that has no slot, and gives it one if the operation writes. `None`
+    /// asks for another search, because the key may have a slot by now.
     #[inline]
     fn insert<T>(
         &self,
@@ -191,6 +193,8 @@ impl Table {
         claim.publish(word).then_some(outcome)
     }
 
+    /// Runs `operation` on the state that the key would start from. If it writes, this also returns
+    /// the state to give the key's slot. `None` means that the operation must be run again.
     #[inline]
     fn run_on_floor<T>(
         &self,
@@ -217,8 +221,8 @@ impl Table {
     /// key is no higher than its floor, or else the one that leaves its floor lowest.
     #[inline]
     fn claim(&self, key: u64, now: Nanos, victims: Victims) -> Option<Claim<'_>> {
-        // Keys that are idle between their calls would keep taking one slot from each other, if
-        // the search did not start at a random place, and now and then past the home row.
+        // The search starts at a random slot, and now and then past the home row. Otherwise keys
+        // that are idle between their calls would keep taking one slot from each other.
         let home = self.slots.probes(key).next()? * WIDTH;
         let words = (home..home + WIDTH).map(|index| self.slots.slot(index).word.load().bits());
         let random = (words
@@ -266,6 +270,7 @@ impl Table {
     }
 
     /// As [`Self::evict`] with no harm allowed, for a key and a floor that are each all in one word.
+    /// `None` means that [`Self::evict`] must be asked.
     #[inline(always)]
     fn evict_plain<'a>(
         &'a self,
@@ -348,7 +353,7 @@ impl Table {
         if was_on_heap {
             // The claim was made on the heap's word. The slot's own is sealed, so nobody else writes it.
             slot.word.store(Packed::CLAIMED);
-            cell.install(Initial::Word(Packed::CLAIMED));
+            cell.free_heap();
         }
         if !was_idle {
             self.floors.count_eviction(key);
