@@ -397,7 +397,7 @@ fn resident_pages() -> u64 {
 }
 
 fn subjects() -> Vec<Subject> {
-    let mut roomy = Policies::of_every_algorithm(["100/500ms", "40/500ms", "150/500ms"]);
+    let mut roomy = Policies::of_every_algorithm(["100/500ms", "40/500ms", "300/s"]);
     // A sharded limiter leases permits only from a large burst.
     roomy.push(Policies {
         high: policy("400/s burst 10000"),
