@@ -314,3 +314,17 @@ fn a_leaky_bucket_books_no_time_twice_after_an_old_grant_has_shortened_its_queue
     limiter.refund(draining);
     assert!(limiter.reserve(1, SECOND).unwrap().delay() > delays[1]);
 }
+
+#[test]
+fn a_refund_in_a_pause_moves_no_leaky_booking_under_one_for_its_end() {
+    for (limit, _time) in each_way("leaky_bucket 10/s capacity 12") {
+        let book = |cost| limit.reserve(cost, Duration::MAX);
+        let started = book(1).unwrap();
+        limit.pause_for(SECOND);
+        let first = book(7).unwrap();
+        limit.refund(started);
+        assert_eq!(book(1).unwrap().delay(), MS * 1700, "{limit}");
+        limit.refund(first);
+        assert_eq!(book(4).unwrap().delay(), MS * 1800, "{limit}");
+    }
+}

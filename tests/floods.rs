@@ -420,3 +420,39 @@ fn a_greedy_key_gains_nothing_by_being_evicted_between_its_fixed_windows() {
         assert!(limiter.overflowed_calls() > 100, "seed {seed}");
     }
 }
+
+#[test]
+fn a_flood_on_two_plans_costs_a_newcomer_about_what_one_on_either_does() {
+    for algorithm in ["token_bucket", "fixed_window", "sliding_log"] {
+        for (plan, keys) in [
+            ("300/h", 5000),
+            ("300/h", 20_000),
+            ("10000/h", 5000),
+            ("10000/s", 5000),
+        ] {
+            // The most that a newcomer lacks, if every `nth` key of the flood is on the plan.
+            let lack = |nth: u64| {
+                let (limiter, _time) = keyed(&format!("{algorithm} 100/s"), 1000);
+                let plan = policy(&format!("{algorithm} {plan}"));
+                for number in FLOOD..FLOOD + keys {
+                    let key = limiter.key(&number);
+                    let key = if number % nth == 0 {
+                        key.with_policy(plan)
+                    } else {
+                        key
+                    };
+                    _ = key.try_acquire(1);
+                }
+                (0..500)
+                    .map(|key| 100 - limiter.available(&key))
+                    .max()
+                    .unwrap()
+            };
+            let (on_one, on_two) = (lack(1), lack(2));
+            assert!(
+                on_two <= 2 * on_one + 2,
+                "{algorithm} {plan}, {keys} keys: {on_two} against {on_one}"
+            );
+        }
+    }
+}

@@ -425,3 +425,19 @@ async fn counters_and_events_name_the_limit_and_never_the_key() {
     assert!(logs_contain("refused") && logs_contain("into_make_service_with_connect_info"));
     assert!(!logs_contain("secret") && !logs_contain("192.0.2"));
 }
+
+#[test]
+fn the_loopback_address_is_not_taken_for_an_ipv4_one() {
+    let loopback = std::net::Ipv6Addr::LOCALHOST.into();
+    let layer = RateLimitLayer::per_client(policy(ONCE));
+    assert_eq!(layer.client_key(loopback), loopback);
+}
+
+#[tokio::test]
+async fn a_name_of_quotes_fits_its_header_beside_the_largest_figures() {
+    let limit = Limit::global(policy("100000000000/s burst 1000000000000000"))
+        .named("\"\"\"\"\"\"\"\"\"\"\"\"\"\"\"\"\"\"\"\"");
+    let response = send(&RateLimitLayer::new(limit), from("", &[])).await;
+    let expected = format!("\"{}\";r=999999999999999;t=1", "\\\"".repeat(20));
+    assert_eq!(response.headers()["ratelimit"], expected);
+}

@@ -158,6 +158,11 @@ impl Bucket {
         })
     }
 
+    /// The state with its last booking marked as a reservation.
+    pub fn as_reserved(&self, state: State) -> State {
+        state | RESERVED.pack(1)
+    }
+
     /// Takes `permits` whether or not they are there.
     pub fn overdraw(&self, state: State, now: Nanos, permits: u64) -> State {
         let level = self.level(state, now);

@@ -262,6 +262,12 @@ impl<'a> Snapshot<'a> {
         Step::Swap(self.packed(self.config, state), ())
     }
 
+    /// `word`, a new value for this limit's word, with its state changed.
+    pub fn map_state(&self, word: Packed, change: impl FnOnce(State) -> State) -> Packed {
+        let state = word.state(self.config.mask.for_key(self.key));
+        self.packed(self.config, change(state))
+    }
+
     pub fn set_held(&self, is_held: bool) -> Step<()> {
         Step::Swap(self.seen.with_held(is_held), ())
     }

@@ -169,7 +169,15 @@ pub(super) fn decide_held(
     } else {
         later
     };
-    conclude(&at, policy, any_wait, intent).map(|decision| {
+    let mut step = conclude(&at, policy, any_wait, intent);
+    // A leaky bucket is booked as of the end of the pause, since the pause takes no room in its
+    // queue. There the call may start at once, but from here it is a reservation.
+    if let (Some(bucket), Step::Swap(next, _)) = (snapshot.rule().as_bucket(), &mut step)
+        && pause > Nanos::ZERO
+    {
+        *next = at.map_state(*next, |state| bucket.as_reserved(state));
+    }
+    step.map(|decision| {
         decision.map(|mut grant| {
             (grant.receipt.decided, grant.receipt.before) = (snapshot.now, snapshot.state);
             grant.remaining.reset_after = at.now.since(snapshot.now) + grant.remaining.reset_after;

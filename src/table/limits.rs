@@ -290,7 +290,7 @@ impl Table {
         if !is_idle && let Some(raised) = algorithm.merge(&floor, &left, now) {
             return Some(Err(harm_of(
                 algorithm.remaining_after(&raised, now),
-                algorithm.bounds().max_cost,
+                &default.rule,
             )));
         }
         slot.word.compare_and_swap(seen, Packed::CLAIMED).ok()?;
@@ -329,10 +329,7 @@ impl Table {
             if !is_idle {
                 let (rule, raised) = (victim.rule(), self.floors.raised_by(victim, &usage));
                 let harm = raised.map_or(0.0, |floor| {
-                    harm_of(
-                        rule.remaining_after(&floor, victim.now),
-                        rule.bounds().max_cost,
-                    )
+                    harm_of(rule.remaining_after(&floor, victim.now), rule)
                 });
                 if harm > most {
                     return Step::Return(Err(harm));
@@ -420,10 +417,21 @@ impl Table {
     }
 }
 
-/// The harm of raising a floor so that it leaves `remaining` of `max_cost`. It is above zero, and
-/// is more for a floor that is higher or lasts longer.
+/// The harm of raising a floor so that it leaves `remaining` under `rule`. It is above zero, and is
+/// more for a floor that is higher or lasts longer.
+///
+/// A new key inherits permits from the floors of every policy. So how long a floor lasts is
+/// measured against its own rule, or keys with a short period would always be the ones evicted, and
+/// their floor would soon be far above the others.
 #[inline]
-fn harm_of(remaining: Remaining, max_cost: u64) -> f64 {
-    let used = (max_cost - remaining.permits) as f64;
+fn harm_of(remaining: Remaining, rule: &Rule) -> f64 {
+    let bounds = rule.bounds();
+    let used = (bounds.max_cost - remaining.permits) as f64;
+    let share = if rule.is_bucket() {
+        used.max(1.0) / bounds.max_cost as f64
+    } else {
+        1.0
+    };
     (used * used + 1.0) * (remaining.reset_after.0 as f64 + 1.0)
+        / (bounds.refill.0 as f64 * share + 1.0)
 }
