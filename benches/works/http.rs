@@ -12,7 +12,7 @@ use axum::body::Body;
 use axum::extract::ConnectInfo;
 use axum::http::{Request, Response};
 use tickgate::http::{Limit, RateLimitLayer};
-use tickgate::{Limiter, Policy, Rate};
+use tickgate::{ConcurrencyLimiter, Limiter, Policy, Rate};
 use tower::{Layer, Service, service_fn};
 use tower_governor::GovernorLayer;
 use tower_governor::governor::GovernorConfigBuilder;
@@ -21,9 +21,9 @@ use super::{Contender, Work, at_once};
 
 const CLIENTS: u64 = 1000;
 
-fn contender<S>(name: &str, status: u16, build: impl FnOnce() -> S + 'static) -> Contender
+fn contender<S, B>(name: &str, status: u16, build: impl FnOnce() -> S + 'static) -> Contender
 where
-    S: Service<Request<Body>, Response = Response<Body>, Error = Infallible> + 'static,
+    S: Service<Request<Body>, Response = Response<B>, Error = Infallible> + 'static,
 {
     Contender::alone(name, move || {
         let mut service = build();
@@ -68,7 +68,7 @@ pub fn works() -> Vec<Work> {
         let policy = Policy::token_bucket(Rate::new(1, period), burst.into()).unwrap();
         let ours = move || RateLimitLayer::per_client(policy);
         let quiet = move || ours().standard_headers(false);
-        let contenders = vec![
+        let mut contenders = vec![
             contender("the bare service", 200, move || app),
             contender("tower_governor", status, move || {
                 GovernorLayer::new(config().finish().unwrap()).layer(app)
@@ -89,6 +89,29 @@ pub fn works() -> Vec<Work> {
                 quiet().and(Limit::global(policy)).layer(app)
             }),
         ];
+        if status == 200 {
+            let with = move |limit: Limit| {
+                RateLimitLayer::new(limit)
+                    .standard_headers(false)
+                    .layer(app)
+            };
+            let limit = move || Limit::per_client(policy);
+            contenders.extend([
+                contender("tickgate, a plan", status, move || {
+                    with(limit().policy(move |_| Some(policy)))
+                }),
+                contender("tickgate, refunded by the response", status, move || {
+                    with(limit().count_only(|_| false))
+                }),
+                contender("tickgate, settled by the handler", status, move || {
+                    with(limit().settled_by_handler())
+                }),
+                contender("tickgate, calls in flight", status, move || {
+                    let calls = ConcurrencyLimiter::new(8, 10_000).unwrap();
+                    RateLimitLayer::new(Limit::in_flight_per_client(calls)).layer(app)
+                }),
+            ]);
+        }
         Work {
             name: format!("layer {name}"),
             contenders,

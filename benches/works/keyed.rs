@@ -204,14 +204,13 @@ fn algorithms(count: u64) -> Work {
 }
 
 /// Each key always comes under the same policy, which is not the limiter's own.
-fn with_policy() -> Work {
-    const KEYS: u64 = 100_000;
-
+fn with_policy(keys: u64) -> Work {
     fn under<const POLICIES: usize>(calls: &Arc<Calls<u64>>, load: Load) -> Contender {
         let plan = |index| format!("1/s burst {}", 1_000_000 + index).parse().unwrap();
+        let keys = calls.count;
         let build = move || {
             let plans: Vec<Policy> = (0..POLICIES).map(plan).collect();
-            (limiter::<u64>(LIVE, KEYS), plans)
+            (limiter::<u64>(LIVE, keys), plans)
         };
         let name = format!("with_policy, {POLICIES} in use");
         calls.contender(load, &name, build, |(limiter, plans), key| {
@@ -220,14 +219,15 @@ fn with_policy() -> Work {
         })
     }
 
-    let (load, calls) = (Load::admit(1), Calls::new(KEYS, u64::from));
+    let (load, calls) = (Load::admit(1), Calls::new(keys, u64::from));
     let ours = [
         calls.ours(load, "plain", LIVE),
         under::<1>(&calls, load),
+        under::<500>(&calls, load),
         under::<10_000>(&calls, load),
     ];
     load.work(
-        &format!("keyed with_policy, {KEYS} keys"),
+        &format!("keyed with_policy, {keys} keys"),
         ours.into_iter().chain(calls.governors(load)),
     )
 }
@@ -244,7 +244,8 @@ pub fn works() -> Vec<Work> {
         known_keys("200-byte strings", text::<200>, smaller),
         known_keys("hot key", u64::from, &[1]),
         new(false).chain(new(true)).collect(),
-        vec![algorithms(70_000), algorithms(700_000), with_policy()],
+        vec![algorithms(70_000), algorithms(700_000)],
+        [1000, 100_000, 1_000_000].map(with_policy).into(),
     ]
     .into_iter()
     .flatten()

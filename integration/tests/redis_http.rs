@@ -117,3 +117,24 @@ async fn a_gauge_tells_for_each_limit_whether_its_server_is_up() {
     servers[0].start();
     finish(http_scenarios::until(async || gauges()[0])).await;
 }
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn each_value_of_a_header_is_its_own_key_on_the_server() {
+    let server = Server::new();
+    let keys = Arc::new(limiter(&server, "keys"));
+    let name = axum::http::HeaderName::from_static("x-api-key");
+    let layer = RateLimitLayer::new(Limit::per_authenticated_header(name.clone(), keys.clone()));
+    let app = tower::service_fn(async |_| Ok::<_, ()>(axum::http::Response::new(())));
+    for key in ["ada", "ada", "grace"] {
+        let request = axum::http::Request::builder().header(&name, key).body(());
+        let service = tower::Layer::layer(&layer, app);
+        tower::ServiceExt::oneshot(service, request.unwrap())
+            .await
+            .unwrap();
+    }
+    assert_eq!(
+        (keys.available("ada").await, keys.available("grace").await),
+        (Ok(3), Ok(4))
+    );
+}
