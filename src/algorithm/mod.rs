@@ -14,7 +14,7 @@ mod rule;
 mod sliding_window;
 mod state;
 
-pub(crate) use contract::{Algorithm, Remaining, Request, Spent, Update, Usage, Verdict};
+pub(crate) use contract::{Algorithm, Bounds, Remaining, Request, Spent, Update, Usage, Verdict};
 pub(crate) use history::{Append, Batch, Entry, History, NoHistory, coarsen};
 #[cfg(feature = "redis")]
 pub(crate) use log::EXACT_AMOUNT;

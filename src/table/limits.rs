@@ -5,7 +5,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use super::floors::Floors;
 use super::slots::{Claim, Slot, Slots, WIDTH, revoke};
-use crate::algorithm::{Algorithm, NoHistory, Remaining, Request, Rule, Update, Verdict, dispatch};
+use crate::algorithm::{
+    Algorithm, Bounds, NoHistory, Remaining, Request, Rule, Update, Verdict, dispatch,
+};
 use crate::clock::Clock;
 use crate::decision::{Decision, Grant};
 use crate::engine::{Cell, Change, Config, Initial, Packed, Shared, Snapshot, Step, Word};
@@ -290,7 +292,8 @@ impl Table {
         if !is_idle && let Some(raised) = algorithm.merge(&floor, &left, now) {
             return Some(Err(harm_of(
                 algorithm.remaining_after(&raised, now),
-                &default.rule,
+                algorithm.bounds(),
+                default.rule.is_bucket(),
             )));
         }
         slot.word.compare_and_swap(seen, Packed::CLAIMED).ok()?;
@@ -329,7 +332,11 @@ impl Table {
             if !is_idle {
                 let (rule, raised) = (victim.rule(), self.floors.raised_by(victim, &usage));
                 let harm = raised.map_or(0.0, |floor| {
-                    harm_of(rule.remaining_after(&floor, victim.now), rule)
+                    harm_of(
+                        rule.remaining_after(&floor, victim.now),
+                        rule.bounds(),
+                        rule.is_bucket(),
+                    )
                 });
                 if harm > most {
                     return Step::Return(Err(harm));
@@ -417,21 +424,22 @@ impl Table {
     }
 }
 
-/// The harm of raising a floor so that it leaves `remaining` under `rule`. It is above zero, and is
+/// The harm of raising a floor so that it leaves `remaining`. It is above zero, and is
 /// more for a floor that is higher or lasts longer.
 ///
 /// A new key inherits permits from the floors of every policy. So how long a floor lasts is
 /// measured against its own rule, or keys with a short period would always be the ones evicted, and
 /// their floor would soon be far above the others.
 #[inline]
-fn harm_of(remaining: Remaining, rule: &Rule) -> f64 {
-    let bounds = rule.bounds();
-    let used = (bounds.max_cost - remaining.permits) as f64;
-    let share = if rule.is_bucket() {
-        used.max(1.0) / bounds.max_cost as f64
-    } else {
-        1.0
-    };
-    (used * used + 1.0) * (remaining.reset_after.0 as f64 + 1.0)
-        / (bounds.refill.0 as f64 * share + 1.0)
+fn harm_of(remaining: Remaining, bounds: &Bounds, is_bucket: bool) -> f64 {
+    // These all fit an `i64`, which converts to a float in one instruction.
+    let float = |number: u64| number as i64 as f64;
+    let (most, used) = (
+        float(bounds.max_cost),
+        float(bounds.max_cost - remaining.permits),
+    );
+    // A bucket gives `used` back in that share of its refill time. A window may need all of it.
+    let share = if is_bucket { used.max(1.0) } else { most };
+    (used * used + 1.0) * (float(remaining.reset_after.0) + 1.0) * most
+        / ((float(bounds.refill.0) + 1.0) * share)
 }
