@@ -1,4 +1,7 @@
 //! Real `redis-server` processes on loopback. `REDIS_SERVER` names another program, such as Valkey.
+//!
+//! The tests need version 7 or later. Earlier servers lack `--cluster-port`, and let scripts write
+//! in spite of `min-replicas-to-write`.
 
 #[allow(dead_code, reason = "only the tests of failures use it")]
 pub mod proxy;
