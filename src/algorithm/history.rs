@@ -86,3 +86,30 @@ pub(crate) fn coarsen(batches: &mut [Batch], most: usize) -> usize {
     }
     kept + 1
 }
+
+#[cfg(test)]
+mod tests {
+    use super::{Batch, coarsen};
+
+    #[test]
+    fn coarsening_fits_the_room_and_loses_no_permit_and_returns_none_early() {
+        for most in 3..10 {
+            for first in 0..8 {
+                for len in 1..70 {
+                    let expiries = first..first + len;
+                    let mut batches: Vec<_> =
+                        expiries.map(|expiry| Batch { expiry, count: 1 }).collect();
+                    let kept = coarsen(&mut batches, most);
+                    assert!(kept <= most, "{kept} of {len} from {first}, for {most}");
+                    // One permit was due at each tick, so the running count gives the last one's.
+                    let mut returned = 0;
+                    for batch in &batches[..kept] {
+                        returned += batch.count;
+                        assert_eq!(batch.expiry, first + returned - 1);
+                    }
+                    assert_eq!(returned, len);
+                }
+            }
+        }
+    }
+}
