@@ -392,7 +392,7 @@ impl Settings {
     #[inline(always)]
     fn quota(&self, limit: usize, charge: &Charge, grant: &Grant) -> Option<Quota> {
         let part = &self.limits[limit].0;
-        let policy = charge.policy().unwrap_or_else(|| part.gate.policy());
+        let policy = part.gate.policy_for(charge);
         policy.rate().map(|rate| {
             let more_after = match self.headers.standard {
                 true => part.gate.more_after(charge, policy, grant),
@@ -425,7 +425,7 @@ impl Settings {
                 .retry_after()
                 .unwrap_or_else(|| denied.reset_after())
                 .into();
-            let rate = charge.policy().unwrap_or_else(|| part.gate.policy()).rate();
+            let rate = part.gate.policy_for(charge).rate();
             admission.quota = rate.map(|rate| {
                 Quota::new(self.headers, part.name, rate, denied.remaining(), [wait; 2])
             });

@@ -108,6 +108,12 @@ impl Gate {
         )
     }
 
+    /// The request's own policy, or else the limiter's.
+    #[inline(always)]
+    pub fn policy_for(&self, charge: &Charge) -> Policy {
+        charge.policy().unwrap_or_else(|| self.policy())
+    }
+
     /// The limiter's own policy. One for calls in flight has no rate.
     #[inline]
     pub fn policy(&self) -> Policy {
