@@ -11,10 +11,9 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use futures::future::{join_all, poll_immediate};
-use redis::cluster::ClusterClient;
 use redis::sentinel::{SentinelClient, SentinelServerType};
 use redis_server::proxy::Proxy;
-use redis_server::{Server, eventually};
+use redis_server::{Server, dial_cluster, eventually};
 use support::policies::every_algorithm;
 use support::{MS, SECOND, policy};
 use tickgate::redis::{Outage, RedisConcurrencyLimiter, RedisConnection, RedisLimiter};
@@ -47,11 +46,7 @@ fn open(url: &str) -> RedisConnection {
 }
 
 fn open_cluster(url: String) -> RedisConnection {
-    let client = ClusterClient::new([url]).unwrap();
-    connected(RedisConnection::dial(move || {
-        let client = client.clone();
-        async move { client.get_async_connection().await }
-    }))
+    connected(dial_cluster(url))
 }
 
 /// A limiter with the default deadline.

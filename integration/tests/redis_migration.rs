@@ -8,7 +8,7 @@ mod support;
 use std::time::Duration;
 
 use redis::ConnectionLike;
-use redis_server::Server;
+use redis_server::{Server, dial_cluster};
 use support::cases::answer;
 use support::policies::every_algorithm;
 use support::{DAY, MS, SECOND, policy};
@@ -78,10 +78,7 @@ impl Upgraded {
         let nodes = Server::cluster();
         let client = redis::cluster::ClusterClient::new([nodes[0].url()]).unwrap();
         load_fixture(&mut client.get_connection().unwrap());
-        let connection = RedisConnection::dial(move || {
-            let client = client.clone();
-            async move { client.get_async_connection().await }
-        });
+        let connection = dial_cluster(nodes[0].url());
         Self::on(nodes.into(), connection)
     }
 

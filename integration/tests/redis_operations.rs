@@ -13,7 +13,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use futures::future::join_all;
 use futures::stream::{FuturesUnordered, StreamExt};
-use redis_server::Server;
+use redis_server::{Server, dial_cluster};
 use support::account::Account;
 use support::cases::answer;
 use support::model::{Model, Shape};
@@ -45,11 +45,7 @@ impl Site {
 
     fn cluster() -> Self {
         let nodes = Server::cluster();
-        let client = redis::cluster::ClusterClient::new([nodes[0].url()]).unwrap();
-        let connection = RedisConnection::dial(move || {
-            let client = client.clone();
-            async move { client.get_async_connection().await }
-        });
+        let connection = dial_cluster(nodes[0].url());
         Self::on(nodes.into(), connection)
     }
 

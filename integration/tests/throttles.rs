@@ -1,5 +1,8 @@
 //! Throttles over loopback sockets and OpenSSL.
 
+#[path = "../../tests/support/mod.rs"]
+mod support;
+
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -13,22 +16,13 @@ use openssl::nid::Nid;
 use openssl::pkey::PKey;
 use openssl::ssl::{Ssl, SslAcceptor, SslConnector, SslMethod};
 use openssl::x509::X509;
+use support::policies::ALGORITHMS;
 use tickgate::{Clock, Limiter, Policy, Throttle, ThrottledIo};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_openssl::SslStream;
-
-const ALGORITHMS: [&str; 7] = [
-    "token_bucket",
-    "leaky_bucket",
-    "fixed_window",
-    "aligned_window",
-    "sliding_window",
-    "sliced_window",
-    "sliding_log",
-];
 
 /// The two ends of a TLS session, over a pipe that is small enough to make writes `Pending`.
 async fn tls_pair() -> anyhow::Result<(SslStream<DuplexStream>, SslStream<DuplexStream>)> {

@@ -7,18 +7,19 @@ use fastrand::Rng;
 use super::model::{Model, Shape};
 use super::{DAY, MS, NANO, SECOND};
 
+pub const ALGORITHMS: [&str; 7] = [
+    "token_bucket",
+    "leaky_bucket",
+    "fixed_window",
+    "aligned_window",
+    "sliding_window",
+    "sliced_window",
+    "sliding_log",
+];
+
 /// Every algorithm at `rate`, with a burst or capacity of the amount.
 pub fn every_algorithm(rate: &str) -> [String; 7] {
-    [
-        "token_bucket",
-        "leaky_bucket",
-        "fixed_window",
-        "aligned_window",
-        "sliding_window",
-        "sliced_window",
-        "sliding_log",
-    ]
-    .map(|algorithm| match (algorithm, rate.split_once('/')) {
+    ALGORITHMS.map(|algorithm| match (algorithm, rate.split_once('/')) {
         ("leaky_bucket", Some((amount, _))) => format!("{algorithm} {rate} capacity {amount}"),
         _ => format!("{algorithm} {rate}"),
     })

@@ -10,6 +10,8 @@ use std::net::TcpListener;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use redis::cluster::ClusterClient;
+use tickgate::redis::RedisConnection;
 use tokio::net::TcpSocket;
 
 const CONFIG: &str = "server.conf";
@@ -29,6 +31,16 @@ fn free_port() -> u16 {
         .local_addr()
         .unwrap()
         .port()
+}
+
+/// A connection to the cluster that has a node at `url`.
+#[allow(dead_code, reason = "not every test file dials a cluster")]
+pub fn dial_cluster(url: String) -> RedisConnection {
+    let client = ClusterClient::new([url]).unwrap();
+    RedisConnection::dial(move || {
+        let client = client.clone();
+        async move { client.get_async_connection().await }
+    })
 }
 
 /// Waits for something outside the test's own clock, for at most half a minute.
